@@ -1,0 +1,1 @@
+"""Caffe in Python: read a prototxt, run the net, train it."""

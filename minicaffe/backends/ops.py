@@ -1,0 +1,216 @@
+"""What a layer may ask of a back end: an array namespace and the primitives that decide speed.
+
+Arrays are values. Nothing writes into one that it was given, and a result may be a view of an argument.
+They are logically N x C x spatial..., in whatever memory order the back end likes.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minicaffe.backends.rules import Update
+
+Array = Any  # a NumPy or a JAX array
+Key = Any  # names one stream of random numbers
+Shape = tuple[int, ...]
+Cache = dict[Any, Any]  # what was derived from a layer's parameters; emptied when they change
+
+
+class Window(NamedTuple):
+    """A sliding window, with one entry for each spatial axis."""
+
+    kernel: Shape
+    stride: Shape
+    pad: Shape
+    dilation: Shape
+
+    @property
+    def extent(self) -> Shape:
+        return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation))
+
+    def positions(self, size: Shape) -> Shape:
+        """Caffe's output size for a convolution, whose division truncates towards zero."""
+        spans = zip(size, self.pad, self.extent, self.stride)
+        return tuple(int((n + 2 * p - e) / s) + 1 for n, p, e, s in spans)
+
+
+class Ops(ABC):
+    """One back end at one precision.
+
+    `slope`, where it is given, applies a ReLU with that negative slope to the result.
+    """
+
+    xp: Any  # numpy, or a module that mirrors it
+    dtype: np.dtype[Any]
+
+    # Moving and making arrays
+
+    @abstractmethod
+    def asarray(self, host: np.ndarray) -> Array:
+        """`host` as a float array of this back end. It may share memory with `host`."""
+
+    @abstractmethod
+    def copy_to_host(self, x: Array, host: np.ndarray) -> None:
+        """Write `x` into the C-ordered `host`, which has its shape."""
+
+    def zeros(self, shape: Shape) -> Array:
+        return self.xp.zeros(shape, self.dtype)
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        """Like `x.reshape(shape)`, but quick when the values have to move."""
+        return x.reshape(shape)
+
+    def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
+        return self.xp.concatenate(parts, axis)
+
+    @abstractmethod
+    def embed(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
+        """Zeros of `shape`, with `x` at `region`: the gradient of slicing."""
+
+    @abstractmethod
+    def scatter_add(self, rows: Array, index: Array, count: int) -> Array:
+        """`count` rows, of which row i sums the `rows[j]` with `index[j] == i`: the gradient of indexing."""
+
+    @abstractmethod
+    def refuse(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
+        """If any of `bad` is true, raise `error` of the first such value, at once or after the pass."""
+
+    def scan(
+        self, step: Callable[..., tuple[Any, Sequence[Array]]], carry: Any, xs: Sequence[Array], reverse: bool = False
+    ) -> tuple[Any, list[Array]]:
+        """Run `carry, ys = step(carry, *x)` along axis 0 of `xs`; give the last carry and each y stacked."""
+        order = -1 if reverse else 1
+        rows = []
+        for x in list(zip(*xs))[::order]:
+            carry, ys = step(carry, *x)
+            rows.append(ys)
+        return carry, [self.xp.stack(column[::order]) for column in zip(*rows)]
+
+    # Random numbers
+
+    @abstractmethod
+    def key(self, seed: int, layer: int, count: int) -> Key:
+        """The stream for forward pass number `count` of one layer."""
+
+    @abstractmethod
+    def uniform(self, key: Key, shape: Shape) -> Array:
+        """Values in [0, 1)."""
+
+    @abstractmethod
+    def dropout(self, x: Array, key: Key, ratio: float, scale: float) -> Array:
+        """Zero each value with probability `ratio` and scale the rest. Key and shape decide the mask."""
+
+    # Products
+
+    @abstractmethod
+    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
+        """`a @ b + bias`, for matrices. Pass a transposed one as `w.T`."""
+
+    def weight_grad(self, a: Array, b: Array) -> Array:
+        """`a @ b`, for returning as a parameter's diff. The back end may put it off until `update`."""
+        return self.matmul(a, b)
+
+    def evaluate(self, gradient: Array) -> Array:
+        """A parameter's diff as a plain array."""
+        return gradient
+
+    @abstractmethod
+    def convolve(
+        self,
+        x: Array,
+        weights: Array,
+        window: Window,
+        groups: int,
+        cache: Cache,
+        bias: Array | None = None,
+        slope: float | None = None,
+    ) -> Array:
+        """Cross-correlate over one or more spatial axes, giving `window.positions` of them."""
+
+    @abstractmethod
+    def convolve_input_grad(
+        self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, cache: Cache
+    ) -> Array:
+        """The gradient of `convolve` for an `x` of spatial `size`; also, the deconvolution of `dy`."""
+
+    @abstractmethod
+    def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
+        """The gradient of `convolve` for its weights."""
+
+    # Windows over images. `size` is the result's height and width; windows are clipped to the image.
+
+    @abstractmethod
+    def max_pool(self, x: Array, window: Window, size: Shape) -> tuple[Array, Array]:
+        """Each window's maximum, and the row-major place in the window of its first one (-1 if empty)."""
+
+    @abstractmethod
+    def max_pool_grad(self, dy: Array, winners: Array, window: Window, size: Shape) -> Array: ...
+
+    @abstractmethod
+    def sum_pool(self, x: Array, window: Window, factors: np.ndarray) -> Array:
+        """Each window's sum, times its entry in `factors`, which has the result's height and width."""
+
+    @abstractmethod
+    def sum_pool_grad(self, dy: Array, window: Window, factors: np.ndarray, size: Shape) -> Array: ...
+
+    @abstractmethod
+    def lrn(self, x: Array, size: int, alpha: float, beta: float, k: float) -> Array:
+        """x (k + alpha S) ** -beta, where S sums x ** 2 over `size` channels."""
+
+    @abstractmethod
+    def lrn_grad(self, dy: Array, x: Array, size: int, alpha: float, beta: float, k: float) -> Array: ...
+
+    # Arithmetic with one coefficient for each channel (axis 1)
+
+    @abstractmethod
+    def affine(self, x: Array, scale: Array, shift: Array, slope: float | None = None) -> Array:
+        """scale x + shift."""
+
+    @abstractmethod
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        """Each channel's mean and biased variance."""
+
+    @abstractmethod
+    def channel_sum(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def affine_grad_sums(self, dy: Array, x: Array, centre: Array, gate: Gate | None) -> tuple[Array, Array]:
+        """Each channel's sum of dz and of dz (x - centre), where dz is `dy` passed back through `gate`."""
+
+    @abstractmethod
+    def affine_grad(self, dy: Array, x: Array, a: Array, b: Array, c: Array, gate: Gate | None) -> Array:
+        """a dz + b x + c, with dz as in `affine_grad_sums`."""
+
+    # Element-wise arithmetic
+
+    @abstractmethod
+    def add(self, a: Array, b: Array, slope: float | None = None) -> Array:
+        """a + b, for equal shapes."""
+
+    @abstractmethod
+    def rectify(self, x: Array, slope: float) -> Array: ...
+
+    @abstractmethod
+    def rectify_grad(self, dy: Array, x: Array, slope: float) -> Array:
+        """`dy` where `x` is positive, and `slope` times it elsewhere."""
+
+    @abstractmethod
+    def update(
+        self, update: Update, weights: Array, gradient: Array, history: Sequence[Array]
+    ) -> tuple[Array, Array, list[Array]]:
+        """One solver step: the new weights, what was subtracted, and the new history.
+
+        Alone among the primitives, it may reuse the memory of `weights` and `history`.
+        """
+
+
+class Gate(NamedTuple):
+    """The ReLU of an earlier `affine(x, scale, shift, slope)`."""
+
+    scale: Array
+    shift: Array
+    slope: float

@@ -1,0 +1,7 @@
+"""The layer types. Importing this package registers every one."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

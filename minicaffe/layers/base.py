@@ -1,0 +1,142 @@
+"""What a layer is: shape inference, and two pure functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from minicaffe.backends.ops import Array, Cache, Key, Ops, Shape
+from minicaffe.errors import CaffeError, FieldPath
+from minicaffe.proto.caffe_pb2 import FillerParameter, LayerParameter
+
+T = TypeVar("T")
+MANY = 1 << 30
+
+
+class Param(NamedTuple):
+    """One blob that a layer owns."""
+
+    shape: Shape
+    filler: FillerParameter | None = None  # None: zeros, by design and not for want of a filler
+    learned: bool = True  # false for statistics, which no solver may touch
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a layer is told about the net that it is built into."""
+
+    phase: int  # the layer's own, if it sets one
+    folder: Path = Path()  # of the net's file, where relative paths are tried second
+    seed: int = 0  # different for each layer
+    static: bool = False  # only shapes are wanted: import no user code, write no file
+
+
+@dataclass(slots=True)
+class Run:
+    """One forward call of one layer, and the backward calls that follow it."""
+
+    ops: Ops
+    key: Key  # this call's random numbers
+    count: int  # how many forward calls came before; only host layers may depend on it
+    cache: Cache
+    state: Any = None  # None or a list of arrays; what forward leaves here, the next call receives
+    needs: Sequence[bool] = ()  # in backward: which inputs want a diff
+    updates: dict[int, Array] = field(default_factory=dict)  # forward's new values for parameters
+
+    @property
+    def xp(self) -> Any:
+        return self.ops.xp
+
+    def cached(self, name: str, derive: Callable[[], T]) -> T:
+        """Something that depends only on the layer's parameters, kept until they change."""
+        if name not in self.cache:
+            self.cache[name] = derive()
+        result: T = self.cache[name]
+        return result
+
+
+class Layer:
+    """A layer type. Its *inputs* are its bottoms followed by its parameters.
+
+    Where a method gives one result for each top or input, that is a list; a lone result may stand bare.
+    A layer keeps nothing from its arrays or their shapes: it may be called with others at any time.
+    """
+
+    bottom_count: ClassVar[tuple[int, int]] = (1, 1)  # least and most
+    top_count: ClassVar[tuple[int, int]] = (1, 1)
+    is_loss: ClassVar[bool] = False  # top 0 has loss weight 1 by default, and need not be named
+    on_host: ClassVar[bool] = False  # takes and gives NumPy arrays, and cannot be traced
+    fixed_bottoms: ClassVar[tuple[int, ...]] = ()  # labels and indices, which `force_backward` passes over
+
+    def __init__(self, spec: LayerParameter, context: Context) -> None:
+        self.spec = spec
+        self.context = context
+        self.phase = context.phase
+        self.warnings: list[CaffeError] = []
+        self.setup()
+
+    def setup(self) -> None:
+        """Read and check `self.spec`."""
+
+    def params(self, *bottoms: Shape) -> list[Param]:
+        """The blobs that bottoms of these shapes call for. Called after `shapes` has accepted them."""
+        return []
+
+    def shapes(self, *bottoms: Shape) -> Shape | list[Shape]:
+        """Check the bottoms' shapes and give the tops'. Where values decide, give the largest possible."""
+        return bottoms[0]
+
+    # Each type names its own arguments, so the two signatures are left open.
+
+    def forward(self, run: Run, *inputs: Any, **_: Any) -> tuple[Any, Any]:
+        """Give the tops, and whatever backward will need."""
+        raise NotImplementedError
+
+    def backward(self, run: Run, saved: Any, *top_diffs: Any, **_: Any) -> Any:
+        """Give the inputs' diffs. None, or a list that ends early, stands for zeros.
+
+        Work for an input whose `run.needs` is false may be skipped.
+        """
+        return None
+
+    def error(self, field: str, message: str, help: str | None = None) -> CaffeError:
+        """A fault at `field`, a dotted path in the layer's message such as "pooling_param.pad" or "bottom.1"."""
+        path: FieldPath = tuple(int(p) if p.isdigit() else p for p in field.split(".") if p)
+        return CaffeError(message, help=help, field=path)
+
+    def warn(self, field: str, message: str, help: str | None = None) -> None:
+        """Note something legal but suspect, for `check` and the log."""
+        if all(known.message != message for known in self.warnings):
+            self.warnings.append(self.error(field, message, help))
+
+    def axis(self, axis: int, shape: Shape, field: str) -> int:
+        """`axis` counted from the front."""
+        if not -len(shape) <= axis < len(shape):
+            raise self.error(field, f"axis {axis} is out of range for a bottom with {len(shape)} axes")
+        return axis % len(shape)
+
+    def indices(self, run: Run, values: Array, limit: int, what: str, ignore: int | None = None) -> Array:
+        """Float labels or indices as integers in [0, limit). Any that equal `ignore` become 0."""
+        xp = run.xp
+        whole = xp.trunc(values)
+        valid = (whole >= 0) & (whole < limit)
+        kept = True if ignore is None else whole != ignore
+
+        def error(value: float) -> CaffeError:
+            classes = f"there are {limit} classes, so it" if what == "label" else "it"
+            message = f"{what} {value:g} is out of range: {classes} must be from 0 to {limit - 1}"
+            return CaffeError(message, layer=self.spec.name)
+
+        run.ops.refuse(~valid & kept, values, error)
+        return xp.where(valid & kept, whole, 0).astype(xp.int32)
+
+
+class Source(Layer):
+    """A layer that brings data in. Batch number `run.count` depends on nothing but the seed and the data,
+    which is what makes a resumed run exact. `shapes` raises MissingData if the data is absent."""
+
+    bottom_count = (0, 0)
+    top_count = (1, MANY)
+    on_host = True

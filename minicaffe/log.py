@@ -1,0 +1,49 @@
+"""Caffe's log lines, on the standard `logging` module."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+import time
+
+from minicaffe.errors import printable
+
+# glog's severities, by number.
+LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+logger = logging.getLogger("minicaffe")
+
+
+class GlogFormatter(logging.Formatter):
+    """`I0102 12:42:57.813416 11415 solver.py:56] message`, the form that log parsers expect."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        letter = "F" if record.levelno >= logging.CRITICAL else record.levelname[0]
+        stamp = time.strftime("%m%d %H:%M:%S", time.localtime(record.created))
+        micros = int(record.created % 1 * 1e6)
+        lines = ("\t".join(map(printable, line.split("\t"))) for line in record.getMessage().split("\n"))
+        origin = f"{threading.get_native_id():5d} {record.filename}:{record.lineno}"
+        return f"{letter}{stamp}.{micros:06d} {origin}] " + "\n".join(lines)
+
+
+class _Console(logging.Handler):
+    """Writes to whatever `sys.stderr` is now, since notebooks and progress bars replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def set_level(severity: int) -> None:
+    """Show only lines of glog severity `severity` (0 to 3) and above on the console."""
+    console.setLevel(LEVELS[min(max(severity, 0), 3)])
+
+
+console = _Console()
+console.setFormatter(GlogFormatter())
+logger.addHandler(console)
+logger.setLevel(logging.INFO)
+logger.propagate = False
+_requested = os.environ.get("GLOG_minloglevel", "")  # noqa: SIM112 (glog's spelling)
+set_level(int(_requested) if _requested.isdecimal() else 0)
