@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 from minicaffe.errors import printable
 
@@ -38,6 +41,20 @@ class _Console(logging.Handler):
 def set_level(severity: int) -> None:
     """Show only lines of glog severity `severity` (0 to 3) and above on the console."""
     console.setLevel(LEVELS[min(max(severity, 0), 3)])
+
+
+@contextlib.contextmanager
+def copied_to(path: Path) -> Iterator[None]:
+    """Also append every line to the file at `path`, whatever the console shows."""
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(GlogFormatter())
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        with contextlib.suppress(OSError):  # on a full disk, the error that matters is another
+            handler.close()
 
 
 console = _Console()

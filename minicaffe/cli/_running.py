@@ -1,0 +1,78 @@
+"""What happens round every command: the common flags take effect, and failures become messages."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import minicaffe
+from minicaffe import log
+from minicaffe.errors import CaffeError, printable
+
+
+def execute(run: Callable[[argparse.Namespace], int | None], args: argparse.Namespace) -> int | None:
+    """Call `run(args)` under the flags that all commands have."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(log.console.setLevel, log.console.level)
+        if args.minloglevel is not None:
+            log.set_level(args.minloglevel)
+        if args.log_dir and not args.logtostderr:
+            stack.enter_context(log.copied_to(_new_log_file(Path(args.log_dir))))
+        if args.threads:
+            minicaffe.set_num_threads(args.threads)
+        return run(args)
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Call `command`. A user's mistake is printed as one message; a fault in code keeps its traceback."""
+    try:
+        status = command() or 0
+        sys.stdout.flush()
+        return status
+    except SystemExit as stop:
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
+    except KeyboardInterrupt:
+        return 130
+    except (CaffeError, OSError, MemoryError) as error:
+        if _raised_by_python_layer(error):
+            raise
+        if isinstance(error, BrokenPipeError):  # as under `| head`; Python would complain again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        print(_as_caffe_error(error).render(), file=sys.stderr)
+        return 1
+
+
+def _as_caffe_error(error: Exception) -> CaffeError:
+    if isinstance(error, CaffeError):
+        return error
+    if isinstance(error, MemoryError):
+        return CaffeError(f"out of memory. {error}".strip(), help="try a smaller batch size")
+    if isinstance(error, OSError) and error.filename:
+        return CaffeError(f"{printable(str(error.filename))}: {error.strerror}")
+    return CaffeError(printable(str(error)))
+
+
+def _raised_by_python_layer(error: Exception) -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not isinstance(error, CaffeError) and "minicaffe.layers.python" in modules
+
+
+def _new_log_file(folder: Path) -> Path:
+    """A fresh name in `folder`, and the link `caffe.INFO` that glog keeps to the newest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"caffe.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}"
+    link = folder / "caffe.INFO"
+    with contextlib.suppress(OSError):  # it may be another user's
+        if link.is_symlink():
+            link.unlink()
+        link.symlink_to(path.name)
+    return path
