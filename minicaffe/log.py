@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+import types
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -56,6 +57,21 @@ def copied_to(path: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):  # on a full disk, the error that matters is another
             handler.close()
 
+
+def init_log(level: int | None = None, to_stderr: bool = True) -> None:
+    """pycaffe's call. The log is on from the start, and always goes to stderr."""
+    if level is not None:
+        set_level(level)
+
+
+class _CallableModule(types.ModuleType):
+    """`caffe.log(text)` is a function in pycaffe, and here the same name is this module."""
+
+    def __call__(self, text: str) -> None:
+        logger.info("%s", text, stacklevel=2)
+
+
+sys.modules[__name__].__class__ = _CallableModule
 
 console = _Console()
 console.setFormatter(GlogFormatter())

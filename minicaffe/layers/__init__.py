@@ -2,6 +2,16 @@
 
 import importlib
 import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from minicaffe import net_spec
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
+
+
+def __getattr__(type_name: str) -> Callable[..., Any]:
+    """`from caffe import layers as L` gives this package, so `L.Convolution` must be NetSpec's factory."""
+    factory: Callable[..., Any] = getattr(net_spec.layers, type_name)
+    return factory

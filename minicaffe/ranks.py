@@ -1,0 +1,54 @@
+"""This thread's place among several solvers, which decides its share of the training records."""
+
+import threading
+
+from minicaffe.errors import CaffeError
+
+
+class _Place(threading.local):
+    count = 1
+    rank = 0
+
+
+_place = _Place()
+
+
+def solver_count() -> int:
+    return _place.count
+
+
+def solver_rank() -> int:
+    return _place.rank
+
+
+def set_solver_count(count: int) -> None:
+    if count < 1:
+        raise CaffeError(f"the solver count must be at least 1, got {count}")
+    _place.count = count
+
+
+def set_solver_rank(rank: int) -> None:
+    if rank < 0:
+        raise CaffeError(f"the solver rank must not be negative, got {rank}")
+    _place.rank = rank
+
+
+def set_multiprocess(enabled: bool) -> None:
+    """Accepted for scripts that call it. In Caffe it only told NCCL how to wait."""
+
+
+def has_nccl() -> bool:
+    return False
+
+
+class NCCL:
+    """Caffe's exchange of gradients between processes. Scripts ask `has_nccl()` before they use it."""
+
+    def __init__(self, solver: object, uid: object) -> None:
+        self.new_uid()
+
+    @staticmethod
+    def new_uid() -> str:
+        raise CaffeError(
+            "minicaffe has no caffe.NCCL", help="train on several GPUs with: minicaffe train --gpu all"
+        )

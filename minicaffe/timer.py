@@ -1,0 +1,25 @@
+"""`caffe.Timer`."""
+
+import time
+
+
+class Timer:
+    """A stopwatch. Reading `ms` stops it."""
+
+    def __init__(self) -> None:
+        self._started: float | None = None
+        self._seconds = 0.0
+
+    def start(self) -> None:
+        if self._started is None:
+            self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        if self._started is not None:
+            self._seconds = time.perf_counter() - self._started
+            self._started = None
+
+    @property
+    def ms(self) -> float:
+        self.stop()
+        return self._seconds * 1000
