@@ -1,0 +1,96 @@
+"""Finding, opening and safely replacing the files that users name."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from minicaffe.errors import CaffeError, MissingData, Position, quoted
+
+PathLike = str | os.PathLike[str]
+PARTIAL = ".part"  # ends the name of a file that is still being written
+
+
+def resolve(path: PathLike, folder: PathLike) -> Path:
+    """A path written inside a file: relative to the working directory, as in Caffe, else to `folder`."""
+    places = [Path(path), Path(folder, path)]
+    for place in places:
+        if os.fspath(path) and os.path.exists(place):
+            return place
+    tried = dict.fromkeys(quoted(os.path.abspath(place)) for place in places)
+    raise MissingData(f"cannot find {quoted(path)}", help=f"looked for {' and '.join(tried)}")
+
+
+@contextmanager
+def reporting(action: str, path: PathLike) -> Iterator[None]:
+    """Turn the system's refusal into "cannot `action` `path`: reason"."""
+    if "\0" in os.fspath(path):
+        raise CaffeError(f"cannot {action} {quoted(path)}: the name holds a NUL character")
+    try:
+        yield
+    except OSError as error:
+        raise CaffeError(f"cannot {action} {quoted(path)}: {error.strerror or error}") from error
+
+
+def read_text(path: PathLike, limit: int | None = None) -> str:
+    """A user's text file, with no BOM and with "\\n" ending each line.
+
+    Bytes that are not UTF-8 survive as surrogates: harmless in a comment, and right in a file name.
+    """
+    with reporting("open", path), open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        text = file.read(-1 if limit is None else limit + 1)
+    if (at := text.find("\0")) >= 0:
+        where = Position(os.fspath(path), text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at))
+        message = "the file holds a NUL byte, so it is binary or UTF-16, where UTF-8 text is needed"
+        raise CaffeError(message, position=where, help="if it is the right file, save it as UTF-8")
+    if limit is not None and len(text) > limit:
+        raise CaffeError(f"{quoted(path)} is over the limit of {limit >> 20} MiB for a file of its kind")
+    return text
+
+
+def refuse_failed_download(path: PathLike, start: bytes) -> None:
+    """Raise if a file that begins with `start` is one of the things that people get in place of a model."""
+    again = "the download failed: fetch the file again"
+    if not start:
+        raise CaffeError(f"{quoted(path)} is empty", help=again)
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")):
+        raise CaffeError(f"{quoted(path)} is an HTML page", help=f"{again}, from its raw or direct link")
+    if start.startswith(b"version https://git-lfs"):
+        raise CaffeError(f"{quoted(path)} is a Git LFS pointer", help="run `git lfs pull` to get the file")
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` only once it is whole and on the disk."""
+    with reporting("write", path):
+        if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device must stay what it is
+            with open(path, "wb") as stream:
+                yield stream
+            return
+        target = Path(os.path.realpath(path))
+        partial = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}{PARTIAL}")
+        try:
+            with open(partial, "x+b") as file:
+                with suppress(OSError):
+                    shutil.copymode(target, partial)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync_folder(target.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make renames in `folder` survive a power cut, on the systems that allow it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
