@@ -67,8 +67,8 @@ class Layer:
     bottom_count: ClassVar[tuple[int, int]] = (1, 1)  # least and most
     top_count: ClassVar[tuple[int, int]] = (1, 1)
     is_loss: ClassVar[bool] = False  # top 0 has loss weight 1 by default, and need not be named
-    on_host: ClassVar[bool] = False  # takes and gives NumPy arrays, and cannot be traced
-    fixed_bottoms: ClassVar[tuple[int, ...]] = ()  # labels and indices, which `force_backward` passes over
+    on_host: bool = False  # takes and gives NumPy arrays, and cannot be traced
+    fixed_bottoms: tuple[int, ...] = ()  # labels and indices, which `force_backward` passes over
 
     def __init__(self, spec: LayerParameter, context: Context) -> None:
         self.spec = spec
@@ -80,15 +80,15 @@ class Layer:
     def setup(self) -> None:
         """Read and check `self.spec`."""
 
-    def params(self, *bottoms: Shape) -> list[Param]:
+    # Each type names its own arguments, so the next four signatures are left open.
+
+    def params(self, *bottoms: Any, **_: Any) -> list[Param]:
         """The blobs that bottoms of these shapes call for. Called after `shapes` has accepted them."""
         return []
 
-    def shapes(self, *bottoms: Shape) -> Shape | list[Shape]:
+    def shapes(self, *bottoms: Any, **_: Any) -> Shape | list[Shape]:
         """Check the bottoms' shapes and give the tops'. Where values decide, give the largest possible."""
         return bottoms[0]
-
-    # Each type names its own arguments, so the two signatures are left open.
 
     def forward(self, run: Run, *inputs: Any, **_: Any) -> tuple[Any, Any]:
         """Give the tops, and whatever backward will need."""
@@ -102,7 +102,7 @@ class Layer:
         return None
 
     def error(self, field: str, message: str, help: str | None = None) -> CaffeError:
-        """A fault at `field`, a dotted path in the layer's message such as "pooling_param.pad" or "bottom.1"."""
+        """A fault at `field`, a dotted path in the layer such as "pooling_param.pad" or "bottom.1"."""
         path: FieldPath = tuple(int(p) if p.isdigit() else p for p in field.split(".") if p)
         return CaffeError(message, help=help, field=path)
 

@@ -1,0 +1,43 @@
+"""Arithmetic on boxes, which are rows of (x0, y0, x1, y1).
+
+`inclusive` is 1 where coordinates count pixels, so that a side is one longer than its ends are apart.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import numpy as np
+
+
+def kernels() -> ModuleType:
+    from minicaffe.backends.cpu import regions  # Numba is slow to import
+
+    return regions
+
+
+def sides(boxes: np.ndarray, inclusive: int) -> np.ndarray:
+    return boxes[:, 2:] - boxes[:, :2] + inclusive
+
+
+def moved(boxes: np.ndarray, deltas: np.ndarray, inclusive: int) -> np.ndarray:
+    """Shift each box's centre by (dx, dy) of its own size, and scale it by exp(dw) and exp(dh)."""
+    size = sides(boxes, inclusive)
+    centre = boxes[:, :2] + size / 2 + deltas[:, :2] * size
+    half = np.exp(deltas[:, 2:]) * size / 2
+    return np.concatenate([centre - half, centre + half], 1)
+
+
+def ranked(scores: np.ndarray, candidates: np.ndarray, limit: int) -> np.ndarray:
+    """The best `limit` of `candidates` (all, if it is negative), by falling score and then in order."""
+    keys = -scores[candidates]
+    if 0 < limit < len(keys):  # sorting a few is much quicker than sorting all
+        best = keys <= np.partition(keys, limit - 1)[limit - 1]
+        candidates, keys = candidates[best], keys[best]
+    return candidates[np.argsort(keys, stable=True)[: limit if limit >= 0 else None]]
+
+
+def round_half_away(x: np.ndarray) -> np.ndarray:
+    """Round as C does, where NumPy takes halves to the even neighbour."""
+    whole = np.trunc(x)
+    return whole + np.trunc((x - whole) * 2)

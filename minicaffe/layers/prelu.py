@@ -1,0 +1,44 @@
+"""The rectifier with a learned slope."""
+
+from __future__ import annotations
+
+from minicaffe.backends.ops import Array, Shape
+from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.checks import need_axes
+from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import FillerParameter
+
+
+@register("PReLU")
+class PReLU(Layer):
+    """y = max(x, 0) + a min(x, 0).
+
+    The blob a has one slope for each channel, or one in all if `channel_shared`. It starts at 0.25.
+    """
+
+    def shapes(self, x: Shape) -> Shape:
+        need_axes(self, 0, x, 2)
+        return x
+
+    def params(self, x: Shape) -> list[Param]:
+        settings = self.spec.prelu_param
+        filler = settings.filler if settings.HasField("filler") else FillerParameter(value=0.25)
+        return [Param(() if settings.channel_shared else x[1:2], filler)]
+
+    def forward(self, run: Run, x: Array, slopes: Array) -> tuple[Array, tuple[Array, Array]]:
+        return _leak(run, x, run.xp.minimum(x, 0), slopes), (x, slopes)
+
+    def backward(self, run: Run, saved: tuple[Array, Array], dy: Array) -> list[Array]:
+        ops, (x, slopes) = run.ops, saved
+        leaking = dy * (x <= 0)
+        dx = _leak(run, dy, leaking, slopes) if run.needs[0] else None
+        if not run.needs[1]:
+            return [dx]
+        sums = ops.affine_grad_sums(leaking, x, ops.zeros(x.shape[1:2]), None)[1]
+        return [dx, sums if slopes.ndim else sums.sum()]
+
+
+def _leak(run: Run, whole: Array, part: Array, slopes: Array) -> Array:
+    """`whole` with its `part` scaled by `slopes`, in one pass."""
+    zeros = run.ops.zeros(whole.shape[1:2])
+    return run.ops.affine_grad(part, whole, zeros + slopes - 1, zeros + 1, zeros, None)

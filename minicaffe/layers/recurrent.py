@@ -1,0 +1,229 @@
+"""Layers that run along a sequence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from minicaffe.backends.ops import Array, Shape
+from minicaffe.errors import shape_text
+from minicaffe.layers.activations import sigmoid
+from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.checks import need_axes, positive, wrong_shape
+from minicaffe.layers.registry import register
+
+Arrays = Sequence[Array]
+
+
+def lstm_cell(xp: Any, z: Array, c: Array, cont: Array) -> tuple[Array, Array, Arrays]:
+    """The next h and c, and what `lstm_cell_grad` needs."""
+    size = c.shape[-1]
+    gates = sigmoid(xp, z[..., : 3 * size])
+    i, f, o = (gates[..., k * size : (k + 1) * size] for k in range(3))
+    g, kept = xp.tanh(z[..., 3 * size :]), cont * c
+    c = f * kept + i * g
+    squashed = xp.tanh(c)
+    return o * squashed, c, (i, f, o, g, kept, squashed)
+
+
+def lstm_cell_grad(xp: Any, saved: Arrays, cont: Array, dh: Array, dc: Array) -> tuple[Array, Array]:
+    """The diffs of z and of the previous c."""
+    i, f, o, g, kept, squashed = saved
+    dc = dc + dh * o * (1 - squashed * squashed)
+    written, carried = dc * i, dc * f
+    dz = [written * g * (1 - i), carried * kept * (1 - f), dh * squashed * o * (1 - o), written * (1 - g * g)]
+    return xp.concatenate(dz, -1), carried * cont
+
+
+def _steps_as_rows(run: Run, x: Array) -> Array:
+    return run.ops.reshape(x, (x.shape[0] * x.shape[1], math.prod(x.shape[2:])))
+
+
+class Recurrent(Layer):
+    """What LSTM and RNN share: z = Wx x + b + Ws static + Wh (cont h), and a state whose first part is h."""
+
+    gates: ClassVar[int]  # z has this many values for each output
+    states: ClassVar[int]
+    fixed_bottoms = (1,)
+
+    def cell(self, xp: Any, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
+        """The next state, and what `cell_grad` needs."""
+        raise NotImplementedError
+
+    def cell_grad(self, xp: Any, saved: Arrays, cont: Array, *diffs: Array) -> Arrays:
+        """The diffs of z and of the previous state without h, given those of the next state."""
+        raise NotImplementedError
+
+    def read_out(self, run: Run, h: Array, *blobs: Array) -> tuple[Array, Any]:
+        """The top, given every step's h as rows and the blobs after Wh."""
+        return h, None
+
+    def read_out_grad(self, run: Run, saved: Any, dy: Array) -> Arrays:
+        return [dy]
+
+    def setup(self) -> None:
+        self.size = positive(self, "recurrent_param.num_output")
+        self.exposed = self.states * self.spec.recurrent_param.expose_hidden
+        self.statics = len(self.spec.bottom) - 2 - self.exposed
+        if self.statics not in (0, 1) or len(self.spec.top) != 1 + self.exposed:
+            how = "with" if self.exposed else "without"
+            counts = f"{2 + self.exposed} or {3 + self.exposed} bottoms and {1 + self.exposed} top"
+            message = f"{how} expose_hidden, the layer takes {counts}{'s' * bool(self.exposed)}"
+            raise self.error("recurrent_param.expose_hidden", message)
+
+    def shapes(self, x: Shape, cont: Shape, *others: Shape) -> list[Shape]:
+        need_axes(self, 0, x, 2)
+        if cont != x[:2]:
+            raise wrong_shape(self, 1, cont, f"have one flag for each step and stream: {shape_text(x[:2])}")
+        if self.statics and others[0][:1] != x[1:2]:
+            raise wrong_shape(self, 2, others[0], f"have one item for each of the {x[1]} streams")
+        state = (1, x[1], self.size)
+        for index, shape in enumerate(others[self.statics :], 2 + self.statics):
+            if shape != state:
+                raise wrong_shape(self, index, shape, f"be a state of {shape_text(state)}")
+        return [(*x[:2], self.size)] + [state] * self.exposed
+
+    def params(self, x: Shape, cont: Shape, *others: Shape) -> list[Param]:
+        settings, rows = self.spec.recurrent_param, self.gates * self.size
+        widths = [math.prod(x[2:]), *(math.prod(shape[1:]) for shape in others[: self.statics]), self.size]
+        first, *rest = (Param((rows, width), settings.weight_filler) for width in widths)
+        return [first, Param((rows,), settings.bias_filler), *rest]
+
+    def first_state(self, run: Run, exposed: Arrays, streams: int) -> list[Array]:
+        if exposed:
+            return [part[0] for part in exposed]
+        if run.state is not None and run.state[0].shape[0] == streams:
+            return list(run.state)
+        return [run.ops.zeros((streams, self.size))] * self.states
+
+    def forward(self, run: Run, x: Array, cont: Array, *others: Array) -> tuple[list[Array], Any]:
+        ops, xp, (steps, streams) = run.ops, run.xp, cont.shape
+        blobs_start = self.statics + self.exposed
+        wx, bias, *later = others[blobs_start:]
+        wh, flags, rows = later[self.statics], cont[..., None], _steps_as_rows(run, x)
+        drive = ops.matmul(rows, wx.T, bias).reshape(steps, streams, wx.shape[0])
+        feeds = [(x.shape, rows, wx)]
+        if self.statics:
+            static, ws = ops.reshape(others[0], (streams, later[0].shape[1])), later[0]
+            drive = drive + ops.matmul(static, ws.T)
+            feeds.append((others[0].shape, static, ws))
+
+        def step(state: Arrays, drive: Array, flag: Array) -> tuple[list[Array], Arrays]:
+            carried = flag * state[0]
+            state, kept = self.cell(xp, ops.matmul(carried, wh.T) + drive, state, flag)
+            return list(state), [state[0], carried, *kept]
+
+        first = self.first_state(run, others[self.statics : blobs_start], streams)
+        last, (h, carried, *kept) = ops.scan(step, first, [drive, flags])
+        if not self.exposed:
+            run.state = last
+        y, read = self.read_out(run, _steps_as_rows(run, h), *later[self.statics + 1 :])
+        tops = [y.reshape(h.shape), *(part[None] for part in last[: self.exposed])]
+        return tops, (feeds, wh, flags, carried, kept, read)
+
+    def backward(self, run: Run, saved: Any, dy: Array, *_: Array) -> list[Array]:
+        ops, xp, (feeds, wh, flags, carried, kept, read) = run.ops, run.xp, saved
+        dh, *read_diffs = self.read_out_grad(run, read, _steps_as_rows(run, dy))
+
+        def step(diffs: Arrays, dh: Array, flag: Array, *kept: Array) -> tuple[list[Array], Arrays]:
+            dz, *rest = self.cell_grad(xp, kept, flag, diffs[0] + dh, *diffs[1:])
+            return [flag * ops.matmul(dz, wh), *rest], [dz]
+
+        zeros = [ops.zeros(dy.shape[1:])] * self.states
+        [dz] = ops.scan(step, zeros, [dh.reshape(dy.shape), flags, *kept], reverse=True)[1]
+        rows = _steps_as_rows(run, dz)
+        bottom_diffs, weight_diffs = [], []
+        for index, (shape, fed, weights) in zip((0, 2), feeds):
+            diff = dz.sum(axis=0) if index else rows
+            bottom_diffs.append(ops.matmul(diff, weights).reshape(shape) if run.needs[index] else None)
+            weight_diffs.append(ops.weight_grad(diff.T, fed))
+        bottom_diffs.insert(1, None)  # cont
+        weight_diffs.insert(1, rows.sum(axis=0))  # b
+        dwh = ops.weight_grad(rows.T, _steps_as_rows(run, carried))
+        return [*bottom_diffs, *[None] * self.exposed, *weight_diffs, dwh, *read_diffs]
+
+
+@register("LSTM")
+class LSTM(Recurrent):
+    """(i, f, o, g) = Wx x + b + Ws static + Wh (cont h); c = cont sigmoid(f) c + sigmoid(i) tanh(g);
+    h = sigmoid(o) tanh(c).
+
+    The bottoms are x (T x N x ...), cont (T x N, 0 where a sequence starts) and, if given, static (N x ...).
+    The top is h at each step, and the blobs are Wx, b, Ws and Wh. The state carries into the next pass,
+    unless `expose_hidden` makes h and c (1 x N x `num_output`) the last bottoms and tops.
+    As in Caffe, no gradient goes through those.
+    """
+
+    bottom_count = (2, 5)
+    top_count = (1, 3)
+    gates, states = 4, 2
+
+    def cell(self, xp: Any, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
+        h, c, saved = lstm_cell(xp, z, state[1], cont)
+        return [h, c], saved
+
+    def cell_grad(self, xp: Any, saved: Arrays, cont: Array, *diffs: Array) -> Arrays:
+        return lstm_cell_grad(xp, saved, cont, *diffs)
+
+
+@register("RNN")
+class RNN(Recurrent):
+    """h = tanh(Wx x + b + Ws static + Wh (cont h)); y = tanh(Wo h + bo).
+
+    The bottoms and the state are as in LSTM, without c. The top is y at each step, and the blobs are
+    Wx, b, Ws, Wh, Wo and bo.
+    """
+
+    bottom_count = (2, 4)
+    top_count = (1, 2)
+    gates, states = 1, 1
+
+    def params(self, *bottoms: Shape) -> list[Param]:
+        *shared, hidden = super().params(*bottoms)
+        return [*shared, hidden, hidden, shared[1]]  # Wo is made like Wh, and bo like b
+
+    def cell(self, xp: Any, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
+        h = xp.tanh(z)
+        return [h], [h]
+
+    def cell_grad(self, xp: Any, saved: Arrays, cont: Array, *diffs: Array) -> Arrays:
+        return [diffs[0] * (1 - saved[0] * saved[0])]
+
+    def read_out(self, run: Run, h: Array, *blobs: Array) -> tuple[Array, Arrays]:
+        weights, bias = blobs
+        y = run.xp.tanh(run.ops.matmul(h, weights.T, bias))
+        return y, (h, weights, y)
+
+    def read_out_grad(self, run: Run, saved: Arrays, dy: Array) -> Arrays:
+        h, weights, y = saved
+        dz = dy * (1 - y * y)
+        return [run.ops.matmul(dz, weights), run.ops.weight_grad(dz.T, h), dz.sum(axis=0)]
+
+
+@register("LSTMUnit")
+class LSTMUnit(Layer):
+    """One step of LSTM, given its gates: c = cont sigmoid(f) c + sigmoid(i) tanh(g); h = sigmoid(o) tanh(c).
+
+    The bottoms are c (1 x N x H), the gates (i, f, o, g) (1 x N x 4H) and cont (1 x N). The tops are c and h.
+    """
+
+    bottom_count = (3, 3)
+    top_count = (2, 2)
+    fixed_bottoms = (2,)
+
+    def shapes(self, c: Shape, z: Shape, cont: Shape) -> list[Shape]:
+        if len(c) != 3 or c[0] != 1:
+            raise wrong_shape(self, 0, c, "be 1 x N x H")
+        for index, shape, wanted in (1, z, (1, c[1], 4 * c[2])), (2, cont, c[:2]):
+            if shape != wanted:
+                raise wrong_shape(self, index, shape, f"be {shape_text(wanted)}")
+        return [c, c]
+
+    def forward(self, run: Run, c: Array, z: Array, cont: Array) -> tuple[list[Array], tuple[Arrays, Array]]:
+        h, c, saved = lstm_cell(run.xp, z, c, cont[..., None])
+        return [c, h], (saved, cont[..., None])
+
+    def backward(self, run: Run, saved: tuple[Arrays, Array], dc: Array, dh: Array) -> list[Array]:
+        dz, dc = lstm_cell_grad(run.xp, *saved, dh, dc)
+        return [dc, dz]

@@ -1,0 +1,100 @@
+"""Layers that boil axes down: to a sum, or to their largest entries."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from minicaffe.backends.ops import Array, Shape
+from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.checks import need_axes, positive
+from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import ReductionParameter
+
+FEW = 16  # up to this many, finding the maxima one by one beats sorting
+
+
+@register("Reduction")
+class Reduction(Layer):
+    """y = `coeff` times the SUM, ASUM (of |x|), SUMSQ (of x^2) or MEAN over all the axes from `axis` on."""
+
+    def setup(self) -> None:
+        self.operation = self.spec.reduction_param.operation
+
+    def shapes(self, x: Shape) -> Shape:
+        return x[: self.axis(self.spec.reduction_param.axis, x, "reduction_param.axis")]
+
+    def factor(self, reduced: Shape) -> float:
+        count = math.prod(reduced) if self.operation == ReductionParameter.MEAN else 1
+        return self.spec.reduction_param.coeff / max(count, 1)
+
+    def forward(self, run: Run, x: Array) -> tuple[Array, Array]:
+        kept, terms = len(self.shapes(x.shape)), x
+        if self.operation == ReductionParameter.ASUM:
+            terms = run.xp.abs(x)
+        elif self.operation == ReductionParameter.SUMSQ:
+            terms = x * x
+        return terms.sum(axis=tuple(range(kept, x.ndim))) * self.factor(x.shape[kept:]), x
+
+    def backward(self, run: Run, x: Array, dy: Array) -> Array:
+        reduced = x.shape[dy.ndim :]
+        spread = (dy * self.factor(reduced)).reshape(dy.shape + (1,) * len(reduced))
+        if self.operation == ReductionParameter.ASUM:
+            return run.xp.sign(x) * spread
+        if self.operation == ReductionParameter.SUMSQ:
+            return x * (2 * spread)
+        return run.xp.broadcast_to(spread, x.shape)
+
+
+@register("ArgMax")
+class ArgMax(Layer):
+    """The places of the `top_k` largest values, largest first. Of equal values, the later one wins.
+
+    With `axis`, that axis shrinks to `top_k` and holds the places, or the values if `out_max_val`.
+    Without, each item is flattened, and the top is N x 1 x `top_k`, or N x 2 x `top_k` with the values
+    after the places. It has no gradient.
+    """
+
+    def setup(self) -> None:
+        self.settings = self.spec.argmax_param
+        self.top_k = positive(self, "argmax_param.top_k")
+
+    def shapes(self, x: Shape) -> Shape:
+        if self.settings.HasField("axis"):
+            axis = self.axis(self.settings.axis, x, "argmax_param.axis")
+            choices, top = x[axis], (*x[:axis], self.top_k, *x[axis + 1 :])
+        else:
+            need_axes(self, 0, x, 1)
+            choices = math.prod(x[1:])
+            top = (x[0], 1 + self.settings.out_max_val, self.top_k) + (1,) * (len(x) - 3)
+        if self.top_k > choices:
+            message = f"top_k is {self.top_k}, but there are only {choices} values to choose from"
+            raise self.error("argmax_param.top_k", message)
+        return top
+
+    def forward(self, run: Run, x: Array) -> tuple[Array, None]:
+        xp, along_axis = run.xp, self.settings.HasField("axis")
+        if along_axis:
+            rows = xp.moveaxis(x, self.settings.axis, -1)
+        else:
+            rows = run.ops.reshape(x, (x.shape[0], math.prod(x.shape[1:])))
+        places = _largest(xp, rows, self.top_k)
+        parts = [places.astype(x.dtype)]
+        if self.settings.out_max_val:
+            parts.append(xp.take_along_axis(rows, places, -1))
+        if along_axis:
+            return xp.moveaxis(parts[-1], -1, self.settings.axis), None
+        return xp.stack(parts, 1).reshape(self.shapes(x.shape)), None
+
+
+def _largest(xp: Any, rows: Array, count: int) -> Array:
+    if count > FEW:
+        return xp.argsort(rows, axis=-1, stable=True)[..., : -count - 1 : -1]
+    left = rows[..., ::-1]  # argmax takes the first of equals
+    if count > 1:
+        left = xp.maximum(left, xp.finfo(rows.dtype).min)  # so that -inf can mark what is taken
+    found = [left.argmax(axis=-1, keepdims=True)]
+    while len(found) < count:
+        left = xp.where(xp.arange(rows.shape[-1]) == found[-1], -math.inf, left)
+        found.append(left.argmax(axis=-1, keepdims=True))
+    return rows.shape[-1] - 1 - xp.concatenate(found, -1)
