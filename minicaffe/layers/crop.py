@@ -40,6 +40,14 @@ class Crop(Cropping):
 
     bottom_count = (2, 2)
 
+    def setup(self) -> None:
+        if self.spec.crop_param.computed_offset:  # the graph clears it once it has written the offsets in
+            message = "the offsets cannot be computed: no crop lines the two bottoms up"
+            cure = (
+                "they must come from one blob, at one scale; or give crop_param { offset } in a modern layer"
+            )
+            raise self.error("type", message, cure)
+
     def region(self, x: Shape, like: Shape) -> Region:
         axis = self.axis(self.spec.crop_param.axis, x, "crop_param.axis")
         need_axes(self, 1, like, len(x))
