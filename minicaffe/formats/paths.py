@@ -72,21 +72,25 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
                 yield stream
             return
         target = Path(os.path.realpath(path))
-        partial = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}{PARTIAL}")
+        partial = target.with_name(f".{target.name[:60]}.{os.urandom(4).hex()}{PARTIAL}")
         try:
             with open(partial, "x+b") as file:
                 with suppress(OSError):
                     shutil.copymode(target, partial)
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                sync(file)
             os.replace(partial, target)
         finally:
             partial.unlink(missing_ok=True)
-        sync_folder(target.parent)
+        _sync_folder(target.parent)
 
 
-def sync_folder(folder: Path) -> None:
+def sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
     """Make renames in `folder` survive a power cut, on the systems that allow it."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

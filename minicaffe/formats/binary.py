@@ -1,0 +1,82 @@
+"""Opening a binary model file, and saying what it is when it is the wrong thing."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from google.protobuf.message import DecodeError
+
+from minicaffe.errors import CaffeError, quoted
+from minicaffe.formats.paths import PathLike, refuse_failed_download, reporting
+from minicaffe.formats.wire import Damaged, Truncated
+
+MAX_FILE = 16 << 30
+
+WEIGHTS = "a Caffe weights file"
+STATE = "a solver state"
+BLOB = "a single blob, such as a mean image"
+HDF5 = "an HDF5 file"
+MXNET = "an MXNet parameter file"
+TEXT = "a text file"
+_ARCHIVE, _ONNX = "an archive", "an ONNX model"
+
+# What a file is, by how it starts. Weights may start with almost any field, so they are what is left.
+_SIGNATURES = {
+    HDF5: rb"\x89HDF\r\n",
+    MXNET: rb"\x12\x01\0{14}",
+    _ARCHIVE: rb"PK\x03\x04|\x1f\x8b|BZh|7z\xbc\xaf|Rar!|\xfd7zXZ|.{257}ustar[\0 ]",
+    "a NumPy array": rb"\x93NUMPY",
+    "a pickle": rb"\x80[\x02-\x05]",
+    "full of zeros": rb"\0{16}",
+    BLOB: rb"\x08[\x80-\xff]*[\0-\x7f]\x10|\x2a|\x3a[\0-\x7f][\x08\x0a]|\x42\x08",
+    TEXT: rb"[^\0-\x08\x0e-\x1f]*\Z",
+    STATE: rb"\x08",
+}
+_CURES = {
+    WEIGHTS: "give it with --weights; --snapshot takes the .solverstate file",
+    STATE: "resume from it with --snapshot; --weights takes the .caffemodel file",
+    MXNET: "`minicaffe import-mxnet` converts it",
+    TEXT: "if it is a prototxt, two arguments may be swapped",
+    _ARCHIVE: "unpack it first",
+}
+
+
+def kind_of(path: PathLike, start: bytes) -> str:
+    """What a file is, given its first few thousand bytes."""
+    kind = next((kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, start, re.S)), WEIGHTS)
+    if kind == TEXT:
+        refuse_failed_download(path, start)
+    return _ONNX if kind == STATE and os.fspath(path).endswith(".onnx") else kind
+
+
+def wrong_kind(path: PathLike, found: str, wanted: str) -> CaffeError:
+    applies = found not in (WEIGHTS, STATE) or wanted in (WEIGHTS, STATE)
+    return CaffeError(f"{quoted(path)} is {found}, not {wanted}", help=_CURES.get(found) if applies else None)
+
+
+@contextmanager
+def opened(path: PathLike, wanted: str, hdf5: bool = False) -> Iterator[memoryview | None]:
+    """The bytes of a file of kind `wanted`, or None for an HDF5 file if `hdf5` allows one.
+
+    Faults found while the bytes are decoded become errors that name the file.
+    """
+    again = "the download or copy may have stopped early: fetch the file again"
+    try:
+        with reporting("open", path), open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > MAX_FILE:
+                raise CaffeError(f"{quoted(path)} is over the limit of {MAX_FILE >> 30} GiB")
+            found = kind_of(path, file.peek()[:4096])
+            if found != wanted and not (hdf5 and found == HDF5):
+                raise wrong_kind(path, found, wanted)
+            content = None if found == HDF5 else memoryview(file.read(size or -1))  # a pipe has no size
+        yield content
+    except Truncated as fault:
+        raise CaffeError(f"{quoted(path)} is truncated: {fault}", help=again) from None
+    except (Damaged, DecodeError) as fault:
+        raise CaffeError(f"{quoted(path)} is damaged, or is not {wanted}: {fault}") from None
+    except MemoryError:
+        raise CaffeError(f"there is not enough memory to read {quoted(path)}") from None
