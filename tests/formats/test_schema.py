@@ -10,10 +10,8 @@ from minicaffe.proto import caffe_pb2 as pb
 
 PACKAGE = Path(pb.__file__).parent
 Field = descriptor_pb2.FieldDescriptorProto
-MESSAGES = {
-    message.name: message
-    for message in descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb).message_type
-}
+(SCHEMA,) = descriptor_pb2.FileDescriptorSet.FromString((PACKAGE / "caffe.desc").read_bytes()).file
+MESSAGES = {message.name: message for message in SCHEMA.message_type}
 with open(Path(__file__).with_name("bvlc_schema.tsv")) as table:
     BVLC = list(csv.DictReader(table, delimiter="\t"))
 
