@@ -82,7 +82,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             os.replace(partial, target)
         finally:
             partial.unlink(missing_ok=True)
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
 
 
 def sync(file: BinaryIO) -> None:
@@ -90,7 +90,7 @@ def sync(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make renames in `folder` survive a power cut, on the systems that allow it."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

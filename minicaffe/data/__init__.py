@@ -1,0 +1,1 @@
+"""Getting data to a net: stores, images, transformation and prefetching."""

@@ -1,0 +1,211 @@
+"""Reading LMDB and LevelDB databases, without writing to their folders or keeping others out."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from minicaffe.errors import CaffeError, MissingData, printable, quoted
+from minicaffe.formats.paths import reporting
+
+READ_AHEAD = 1 << 20  # bytes
+MOST_MARKS = 1 << 16  # keys kept for finding a record by its number
+
+# From the first key that is not below the one given: the keys, or with `True` the (key, value) pairs.
+Scan = Callable[[bytes, bool], Iterator[Any]]
+
+
+def backend_of(path: Path) -> str | None:
+    if (path / "data.mdb").is_file():
+        return "lmdb"
+    return "leveldb" if (path / "CURRENT").is_file() else None
+
+
+def open_database(path: Path) -> Database:
+    """The database in the folder `path`. Its files tell which kind it is."""
+    if not path.exists():
+        raise MissingData(f"cannot find the database {quoted(path)}")
+    backend = backend_of(path)
+    if backend is None:
+        cure = "name the folder that holds data.mdb, or CURRENT; minicaffe convert-imageset makes one"
+        raise CaffeError(f"{quoted(path)} is not an LMDB or LevelDB database", help=cure)
+    return Lmdb(path) if backend == "lmdb" else LevelDb(path)
+
+
+def import_plyvel() -> Any:
+    try:
+        import plyvel
+    except ImportError:
+        cure = "pip install 'minicaffe[leveldb]', or use LMDB"
+        raise MissingData("LevelDB needs the package plyvel, which is not installed", help=cure) from None
+    return plyvel
+
+
+class Database(ABC):
+    """Records in key order, numbered from 0."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._position = 0  # of the first record in `_ahead`, counting on through every pass
+        self._ahead: list[bytes] = []
+        self._next_key = b""  # where reading goes on after `_ahead`
+
+    @abstractmethod
+    def _scanning(self) -> AbstractContextManager[Scan]: ...
+
+    def __len__(self) -> int:
+        return self._index[0]
+
+    def first(self) -> tuple[bytes, bytes]:
+        with self._scanning() as scan:
+            pair = next(scan(b"", True), None)
+        if pair is None:
+            raise CaffeError(f"the database {quoted(self.path)} has no records")
+        return pair
+
+    def chunks(self) -> Iterator[list[bytes]]:
+        """Every record once, a few at a time."""
+        key: bytes | None = b""
+        while key is not None:
+            records, key = self._chunk(key)
+            yield records
+
+    def read_on(self, position: int, count: int) -> list[bytes]:
+        """`count` records from `position` of the endless repetition. Going straight on needs no index."""
+        if position != self._position:
+            number = position % len(self)
+            with self._scanning() as scan:
+                self._next_key = self._seek(scan, number)[0]
+            self._position, self._ahead = position, []
+        while len(self._ahead) < count:
+            records, key = self._chunk(self._next_key)
+            self._ahead += records
+            self._next_key = key or b""
+        records = self._ahead[:count]
+        del self._ahead[:count]
+        self._position += count
+        return records
+
+    def pick(self, numbers: Sequence[int]) -> list[bytes]:
+        len(self)  # indexing scans too, so it must come first
+        with self._scanning() as scan:
+            return [self._seek(scan, number)[1] for number in numbers]
+
+    def _chunk(self, key: bytes) -> tuple[list[bytes], bytes | None]:
+        """Some records from `key` on, and the key after them."""
+        count = max(1, READ_AHEAD // self._record_size)
+        with self._scanning() as scan:
+            pairs = list(islice(scan(key, True), count + 1))
+        if not pairs:
+            raise CaffeError(f"the database {quoted(self.path)} lost records while it was being read")
+        return [record for _, record in pairs[:count]], pairs[count][0] if len(pairs) > count else None
+
+    @cached_property
+    def _record_size(self) -> int:
+        return max(len(self.first()[1]), 256)
+
+    def _seek(self, scan: Scan, number: int) -> tuple[bytes, bytes]:
+        _, stride, marks = self._index
+        key = marks[number // stride]
+        if number % stride:
+            key = next(islice(scan(key, False), number % stride, None))
+        return next(scan(key, True))
+
+    @cached_property
+    def _index(self) -> tuple[int, int, list[bytes]]:
+        """The number of records, a stride, and the keys at that stride."""
+        count, stride, marks, key = 0, 1, [], b""
+        while True:
+            with self._scanning() as scan:
+                keys = list(islice(scan(key, False), 8193))
+            marks += keys[:8192][-count % stride :: stride]
+            count += len(keys[:8192])
+            if len(marks) > MOST_MARKS:
+                stride, marks = 2 * stride, marks[::2]
+            if len(keys) <= 8192:
+                return count, stride, marks
+            key = keys[-1]
+
+
+class Lmdb(Database):
+    """It is open only while records are copied out. That bounds the pages that stay mapped, and lets other
+    layers and the user's own code open it too, which py-lmdb allows to one of them at a time."""
+
+    _turn = threading.Lock()
+
+    @contextmanager
+    def _scanning(self) -> Iterator[Scan]:
+        import lmdb
+
+        try:
+            with self._turn, lmdb.open(str(self.path), readonly=True, lock=False) as store:
+                self._refuse_truncated(store)
+                with store.begin() as transaction:
+                    cursor: Any = transaction.cursor()
+                    yield (
+                        lambda key, values: (
+                            cursor.iternext(values=values) if cursor.set_range(key) else iter(())
+                        )
+                    )
+        except lmdb.Error as error:
+            cure = "close your own lmdb.Environment first" if "already open" in str(error) else None
+            raise CaffeError(
+                f"cannot read the LMDB {quoted(self.path)}: {printable(str(error))}", help=cure
+            ) from None
+
+    def _refuse_truncated(self, store: Any) -> None:
+        """Touching a mapped page that the file lacks would kill the process."""
+        if (self.path / "data.mdb").stat().st_size < (store.info()["last_pgno"] + 1) * store.stat()["psize"]:
+            raise CaffeError(f"the LMDB {quoted(self.path)} is cut short", help="copy or make it again")
+
+
+class LevelDb(Database):
+    """Opening a LevelDB locks and rewrites it, so a stand-in is opened: links to its tables, which never
+    change, and copies of its small files."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._plyvel = import_plyvel()
+        stand_in = tempfile.mkdtemp(prefix="minicaffe-")
+        self._open: list[Any] = []
+        weakref.finalize(self, _discard, self._open, stand_in, os.getpid())
+        with self._reporting():
+            for file in self.path.iterdir():
+                if file.suffix in (".ldb", ".sst"):
+                    Path(stand_in, file.name).symlink_to(file)
+                elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST")):
+                    shutil.copyfile(file, Path(stand_in, file.name))
+            self._open.append(self._plyvel.DB(stand_in, paranoid_checks=True, max_open_files=16))
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            with reporting("read the LevelDB", self.path):
+                yield
+        except self._plyvel.Error as error:
+            raise CaffeError(
+                f"cannot read the LevelDB {quoted(self.path)}: {printable(str(error))}"
+            ) from None
+
+    @contextmanager
+    def _scanning(self) -> Iterator[Scan]:
+        options = {"fill_cache": False, "verify_checksums": True}
+        with self._reporting():
+            yield lambda key, values: self._open[0].iterator(start=key, include_value=values, **options)
+
+
+def _discard(stores: list[Any], folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's files alone
+        for store in stores:
+            store.close()
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,94 @@
+"""Slow data work, on other threads. Quick work stays on the caller's, since handing it over costs more."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+SLOW = 1e-3  # seconds
+DEPTH = 2  # batches made ahead
+PATIENCE = 200  # batches for which prefetching goes on after the last slow one
+
+
+class Prefetcher(Generic[T]):
+    """Makes numbered batches before they are asked for. Its thread ends when it is collected."""
+
+    def __init__(self) -> None:
+        self._ahead_until = 0
+        self._was_slow = False
+        self._reset()
+        _prefetchers.add(self)
+
+    def _reset(self) -> None:
+        self._busy = threading.Lock()
+        self._worker = ThreadPoolExecutor(1, "minicaffe-prefetch")  # it starts with its first job
+        self._pending: dict[int, Future[T]] = {}
+
+    def get(self, number: int, make: Callable[[int], T]) -> T:
+        """`make(number)`. It is passed each time so that this object keeps no hold on its owner."""
+        made = self._pending.pop(number, None)
+        if made is None:
+            for unwanted in self._pending.values():
+                unwanted.cancel()
+            self._pending.clear()
+            batch = self._timed(make, number, time.perf_counter)
+        else:
+            batch = made.result()
+        for coming in range(number + 1, min(number + 1 + DEPTH, self._ahead_until)):
+            if coming not in self._pending:
+                # The worker's wall time would count its waits for the GIL.
+                self._pending[coming] = self._worker.submit(self._timed, make, coming, time.thread_time)
+        return batch
+
+    def _timed(self, make: Callable[[int], T], number: int, clock: Callable[[], float]) -> T:
+        with self._busy:
+            start = clock()
+            batch = make(number)
+            slow = clock() - start > SLOW
+            if slow and self._was_slow:  # once may be chance
+                self._ahead_until = number + PATIENCE
+            self._was_slow = slow
+            return batch
+
+
+_prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+_held: list[Prefetcher] = []
+
+
+def _before_fork() -> None:
+    """Wait for the batches in hand, or the child would inherit half-moved cursors and taken locks."""
+    for prefetcher in list(_prefetchers):
+        prefetcher._busy.acquire()
+        _held.append(prefetcher)
+
+
+def _in_parent() -> None:
+    while _held:
+        _held.pop()._busy.release()
+
+
+def _in_child() -> None:
+    while _held:
+        _held.pop()._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+
+
+def parallel_map(work: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """`work` of each item, on several threads if the first proves slow, as decoding a photograph is."""
+    start = time.thread_time()
+    results = [work(item) for item in items[:1]]
+    if time.thread_time() - start < SLOW:
+        return results + [work(item) for item in items[1:]]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "minicaffe-decode") as pool:
+        return results + list(pool.map(work, items[1:]))

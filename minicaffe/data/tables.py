@@ -1,0 +1,205 @@
+"""Arrays in npz, HDF5 and IDX files, read by the row. Small ones are held in memory, and large ones never."""
+
+from __future__ import annotations
+
+import gzip
+import math
+import struct
+import tempfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from minicaffe.backends.ops import Shape
+from minicaffe.errors import CaffeError, printable, quoted
+
+SMALL = 64 << 20  # bytes
+PIECE = 4 << 20
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+
+Take = Callable[[np.ndarray], np.ndarray]
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except CaffeError:
+        raise
+    except (
+        OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError, SyntaxError, struct.error,
+        zlib.error, zipfile.BadZipFile, tokenize.TokenError,
+    ) as error:  # fmt: skip
+        cause = printable(getattr(error, "strerror", None) or str(error))
+        raise CaffeError(
+            f"cannot read {quoted(path)}: {cause}", help="is it damaged, or cut short?"
+        ) from None
+
+
+class Table:
+    """One array of a file. Nothing but its shape and type is read before `take`."""
+
+    def __init__(
+        self, path: Path, name: str, shape: Shape, dtype: np.dtype, opener: Callable[[Table], Take]
+    ) -> None:
+        self.path, self.name, self.shape, self.dtype = path.absolute(), name, shape, dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self._opener = opener
+
+    def __str__(self) -> str:
+        return f"the array {quoted(self.name)} of {quoted(self.path)}"
+
+    @property
+    def has_rows(self) -> bool:
+        return self.dtype.kind in "biuf" and min(self.shape, default=0) > 0
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        with _reading(self.path):
+            return self._take(rows)
+
+    def release(self) -> None:
+        """Forget the values, until they are next wanted."""
+        self.__dict__.pop("_take", None)
+
+    @cached_property
+    def _take(self) -> Take:
+        return self._opener(self)
+
+    def mapped(self, file: Path | IO[bytes], offset: int, order: Any = "C") -> Take:
+        """Rows of values that lie in `file` as they would in memory. A lasting map would hoard pages."""
+        dtype, shape = self.dtype, self.shape
+        return lambda rows: np.asarray(np.memmap(file, dtype, "r", offset, shape, order)[rows])
+
+    def unpacked(self, pieces: Iterable[bytes], order: Any = "C") -> Take:
+        """Rows of values that can only be read from start to end."""
+        if self.nbytes <= SMALL:
+            return np.frombuffer(b"".join(pieces), self.dtype).reshape(self.shape, order=order).__getitem__
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the function that reads it)
+        file.writelines(pieces)
+        file.flush()
+        return self.mapped(file, 0, order)
+
+
+def _pieces(stream: Any, size: int) -> Iterator[bytes]:
+    while size:
+        piece = stream.read(min(size, PIECE))
+        if not piece:
+            raise EOFError("it ends early")
+        size -= len(piece)
+        yield piece
+    stream.read(1)  # reaching the end tests the checksum
+
+
+def equal_rows(tables: list[Table]) -> int:
+    """The number of rows, which all must share."""
+    for table in tables:
+        if not table.has_rows:
+            raise CaffeError(f"{table} holds no rows of numbers")
+        if table.shape[0] != tables[0].shape[0]:
+            message = (
+                f"{table} has {table.shape[0]} rows, but {quoted(tables[0].name)} has {tables[0].shape[0]}"
+            )
+            raise CaffeError(message, help="the first axis of each array must count the items")
+    return tables[0].shape[0]
+
+
+def idx_table(path: Path) -> Table:
+    """The array of an MNIST-style IDX file, gzipped or not."""
+    with _reading(path):
+        with open(path, "rb") as raw:
+            packed = raw.read(2) == b"\x1f\x8b"
+        reopen: Callable[[], Any] = partial(gzip.open if packed else open, path.absolute(), "rb")
+        with reopen() as file:
+            zero, kind, axes = struct.unpack(">HBB", file.read(4).ljust(4, b"?"))
+            if zero or kind not in _IDX_TYPES or not 0 < axes <= 8:
+                raise CaffeError(f"{quoted(path)} is not an IDX file")
+            shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+
+    def opener(table: Table) -> Take:
+        if table.nbytes > SMALL and not packed:
+            return table.mapped(table.path, 4 + 4 * axes)
+        with reopen() as file:
+            file.seek(4 + 4 * axes)
+            return table.unpacked(_pieces(file, table.nbytes))
+
+    table = Table(path, path.name, shape, np.dtype(_IDX_TYPES[kind]), opener)
+    if table.nbytes > path.stat().st_size * (1100 if packed else 1):  # deflate packs at most 1032 to 1
+        raise CaffeError(f"{quoted(path)} is cut short: its header promises {table.nbytes} bytes")
+    return table
+
+
+def npz_tables(path: Path) -> dict[str, Table]:
+    tables = {}
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.filename.endswith(".npy"):
+                with archive.open(member) as file:
+                    shape, _, dtype = _npy_header(file)
+                name = member.filename.removesuffix(".npy")
+                tables[name] = Table(path, name, shape, dtype, partial(_open_member, member))
+    return tables
+
+
+def _npy_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
+    npy = np.lib.format
+    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+
+
+def _open_member(member: zipfile.ZipInfo, table: Table) -> Take:
+    with zipfile.ZipFile(table.path) as archive, archive.open(member) as file:
+        order = "F" if _npy_header(file)[1] else "C"
+        if table.nbytes <= SMALL or member.compress_type != zipfile.ZIP_STORED:
+            return table.unpacked(_pieces(file, table.nbytes), order)
+        # The member follows its 30-byte header, which ends with the lengths of a name and an extra field.
+        lengths = np.fromfile(table.path, "<u2", 2, offset=member.header_offset + 26)
+        return table.mapped(
+            table.path, member.header_offset + 30 + sum(lengths.tolist()) + file.tell(), order
+        )
+
+
+def hdf5_tables(path: Path) -> dict[str, Table]:
+    """The datasets at every depth of the file, by their paths."""
+    import h5py
+
+    tables = {}
+
+    def note(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset):
+            tables[name] = Table(path, name, item.shape or (), item.dtype, _open_dataset)
+
+    with _reading(path), h5py.File(path, "r") as file:
+        for name in file:  # `visititems` passes over links
+            note(name, file.get(name))
+        file.visititems(note)
+    return tables
+
+
+def _open_dataset(table: Table) -> Take:
+    import h5py
+
+    path, name = table.path, table.name
+
+    def from_chunks(rows: np.ndarray) -> np.ndarray:
+        wanted, places = np.unique(rows, return_inverse=True)
+        with h5py.File(path, "r") as file:
+            return file[name][wanted][places]
+
+    with h5py.File(path, "r") as file:
+        dataset = file[name]
+        row_bytes = table.nbytes // len(dataset)
+        chunk_rows = dataset.chunks[0] if dataset.chunks else 1
+        if table.nbytes > SMALL:
+            if (offset := dataset.id.get_offset()) is not None:
+                return table.mapped(Path(dataset.file.filename).absolute(), offset)
+            if (chunk_rows - 1) * row_bytes < 1 << 16:  # a row can be read without unpacking many others
+                return from_chunks
+        step = chunk_rows * max(1, PIECE // (chunk_rows * row_bytes))
+        return table.unpacked(dataset[at : at + step].tobytes() for at in range(0, len(dataset), step))

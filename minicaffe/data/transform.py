@@ -1,0 +1,137 @@
+"""`transform_param`: crop, mirror, subtract the mean, scale."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from minicaffe.backends.ops import Shape
+from minicaffe.data.order import BATCH, generator
+from minicaffe.errors import CaffeError, shape_text
+from minicaffe.formats.blobs import read_blob
+from minicaffe.formats.paths import resolve
+from minicaffe.proto.caffe_pb2 import TransformationParameter
+
+Items = np.ndarray | Sequence[np.ndarray]  # a list where their shapes may differ
+
+
+def _error(field: str, message: str, help: str | None = None) -> CaffeError:
+    return CaffeError(message, help=help, field=("transform_param", field))
+
+
+class Transform:
+    def __init__(
+        self, param: TransformationParameter, random_crop: bool, folder: Path, seed: int = 0
+    ) -> None:
+        if param.mean_file and param.mean_value:
+            raise _error("mean_value", "mean_file and mean_value are both given", "keep one of them")
+        if param.force_color and param.force_gray:
+            raise _error("force_gray", "force_color and force_gray are both set", "keep one of them")
+        for field, _ in param.ListFields():
+            if field.number >= 1000:
+                raise _error(
+                    field.name, f"{field.name} belongs to the SSD fork's data layer, and is not supported"
+                )
+        self.param, self.folder, self.seed = param, folder, seed
+        self.crop, self.mirror, self.scale = param.crop_size, param.mirror, np.float32(param.scale)
+        self.random_crop = random_crop and self.crop > 0
+        self.decoded_channels = 3 if param.force_color else 1 if param.force_gray else None
+
+    @cached_property
+    def mean(self) -> np.ndarray | None:
+        """The mean image, or one value for each channel with no other axis."""
+        if not self.param.mean_file:
+            return np.array(self.param.mean_value, np.float32) if self.param.mean_value else None
+        try:
+            mean = read_blob(resolve(self.param.mean_file, self.folder))
+        except CaffeError as error:
+            error.field = ("transform_param", "mean_file")
+            raise
+        if any(size != 1 for size in mean.shape[:-3]):
+            raise _error("mean_file", f"the mean file holds {shape_text(mean.shape)} values, not one image")
+        return mean.astype(np.float32).reshape((1, 1, 1, *mean.shape)[-3:])
+
+    def shape(self, item: Shape) -> Shape:
+        """What becomes of an item's shape."""
+        self.mean_for(item)
+        if not self.crop:
+            return item
+        if len(item) != 3 or min(item[1:]) < self.crop:
+            message = f"crop_size {self.crop} does not fit in an item of {shape_text(item)}"
+            raise _error("crop_size", message, "resize the images, or lower crop_size")
+        return (item[0], self.crop, self.crop)
+
+    def mean_for(self, item: Shape) -> np.ndarray | None:
+        """The mean for items of this shape: of that shape, or else one that broadcasts over their crops."""
+        mean = self.mean
+        if mean is None:
+            return None
+        if mean.ndim == 1:
+            if (len(mean),) not in ((1,), item[:1]):
+                message = f"there are {len(mean)} mean values for items of {shape_text(item)}"
+                raise _error("mean_value", message, "give one, or one for each channel")
+            return mean.reshape(-1, *[1] * (len(item) - 1))
+        if len(item) == 3 and len(mean) == item[0]:
+            for size in (item[1:], (self.crop, self.crop)):
+                if 0 < size[0] <= mean.shape[1] and size[1] <= mean.shape[2]:
+                    return centre(mean, *size)
+        message = f"the mean image is {shape_text(mean.shape)}, but the items are {shape_text(item)}"
+        raise _error(
+            "mean_file", message, "make a new one with minicaffe compute-image-mean, or use mean_value"
+        )
+
+    def __call__(self, items: Items, number: int = 0) -> np.ndarray:
+        """Batch `number`, made from these items, as a new float32 array."""
+        if isinstance(items, np.ndarray) and not (self.crop or self.mirror):
+            batch, mean = items.astype(np.float32, order="C"), self.mean_for(items.shape[1:])
+            if mean is not None:
+                batch -= mean
+        else:
+            batch = self._one_by_one(items, number)
+        if self.scale != 1:
+            batch *= self.scale
+        return batch
+
+    def _one_by_one(self, items: Items, number: int) -> np.ndarray:
+        shape = self.shape(items[0].shape)
+        if len(shape) != 3 and (self.mirror or self.mean is not None):
+            raise _error("mirror", f"only images can be mirrored, and the items are {shape_text(shape)}")
+        batch = np.empty((len(items), *shape), np.float32)
+        draws = [[0.0] * 3] * len(items)
+        if self.mirror or self.random_crop:
+            draws = generator(self.seed, BATCH, number).random((len(items), 3)).tolist()
+        own, mean = None, None
+        for item, target, (down, across, flip) in zip(items, batch, draws):
+            if item.shape != own:
+                own, mean = item.shape, self.mean_for(item.shape)
+                if self.shape(own) != shape:
+                    message = (
+                        f"one batch holds items of {shape_text(items[0].shape)} and of {shape_text(own)}"
+                    )
+                    raise CaffeError(message, help="resize or crop them to one size, or use batch_size: 1")
+            window = self._window(item.shape, down, across)
+            if self.mirror and flip < 0.5:
+                target = target[..., ::-1]
+            if mean is None:
+                target[...] = item[window]
+            else:
+                np.subtract(item[window], mean[window] if mean.shape == own else mean, out=target)
+        return batch
+
+    def _window(self, item: Shape, down: float, across: float) -> tuple[slice, ...]:
+        if not self.crop:
+            return ()
+        spare_y, spare_x = item[1] - self.crop, item[2] - self.crop
+        if self.random_crop:
+            y, x = int(down * (spare_y + 1)), int(across * (spare_x + 1))
+        else:
+            y, x = spare_y // 2, spare_x // 2
+        return slice(None), slice(y, y + self.crop), slice(x, x + self.crop)
+
+
+def centre(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    y, x = (image.shape[-2] - height) // 2, (image.shape[-1] - width) // 2
+    return image[..., y : y + height, x : x + width]

@@ -1,0 +1,287 @@
+"""The layers that read and transform images: Data, ImageData, WindowData and Feed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from minicaffe import ranks
+from minicaffe.backends.ops import Shape
+from minicaffe.data import datums, feed, images, windows
+from minicaffe.data.databases import Database, open_database
+from minicaffe.data.datasets import SAMPLE, Dataset, open_dataset
+from minicaffe.data.lists import ImageList, locate
+from minicaffe.data.order import BATCH, SKIP, Order, generator
+from minicaffe.data.prefetch import Prefetcher, parallel_map
+from minicaffe.data.transform import Transform
+from minicaffe.errors import CaffeError
+from minicaffe.formats.paths import resolve
+from minicaffe.layers.base import MANY, Run, Source
+from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import TEST, TRAIN
+
+
+class Stored(Source):
+    """A source that reads batches from files, ahead of their use."""
+
+    param_name: ClassVar[str]  # its own message, which has `source` and `batch_size`
+
+    def setup(self) -> None:
+        self.param: Any = getattr(self.spec, self.param_name)
+        self.batch_size: int = self.param.batch_size
+        if not self.batch_size:
+            raise self.error(f"{self.param_name}.batch_size", "batch_size must be at least 1")
+        self.prefetcher: Prefetcher[list[np.ndarray]] = Prefetcher()
+        # Several solvers that train side by side take the records of a database or HDF5 file in turn.
+        self.rank, self.ranks = (ranks.solver_rank(), ranks.solver_count()) if self.phase == TRAIN else (0, 1)
+        if self.rank >= self.ranks:
+            raise self.error("", f"the solver rank is {self.rank}, but the solver count is only {self.ranks}")
+
+    def item_shapes(self) -> list[Shape]:
+        """The shape of one item of each top, or of more tops than there are."""
+        raise NotImplementedError
+
+    def batch(self, number: int) -> list[np.ndarray]:
+        raise NotImplementedError
+
+    def source(self) -> Path:
+        if not self.param.source:
+            raise self.error(self.param_name, f"{self.param_name} has no source")
+        return resolve(self.param.source, self.context.folder)
+
+    def shapes(self, *_: Shape) -> list[Shape]:
+        return self._shapes
+
+    @cached_property
+    def _shapes(self) -> list[Shape]:
+        with self._blaming_source():
+            return [(self.batch_size, *item) for item in self.item_shapes()[: len(self.spec.top)]]
+
+    def forward(self, run: Run) -> tuple[list[np.ndarray], None]:
+        with self._blaming_source():
+            return self.prefetcher.get(run.count, self.batch)[: len(self.spec.top)], None
+
+    @contextmanager
+    def _blaming_source(self) -> Iterator[None]:
+        try:
+            yield
+        except CaffeError as error:
+            error.field = error.field or (self.param_name, "source")
+            raise
+
+
+class Transformed(Stored):
+    """A source that applies `transform_param` to its first top."""
+
+    top_count = (1, 2)
+    misplaced: ClassVar[tuple[str, ...]] = ("scale", "mean_file", "crop_size", "mirror")
+
+    def setup(self) -> None:
+        super().setup()
+        wanted = self.spec.transform_param
+        for name in self.misplaced:
+            if self.param.HasField(name) and getattr(self.param, name) != getattr(wanted, name):
+                message = f"{name} has no effect in {self.param_name}"
+                raise self.error(f"{self.param_name}.{name}", message, "move it into transform_param { }")
+        if wanted.mirror and self.phase == TEST:
+            message = "mirror flips images at random in TEST too, so scores will vary"
+            self.warn("transform_param.mirror", message, "set mirror only in the TRAIN layer")
+        self.transform = Transform(wanted, self.phase == TRAIN, self.context.folder, self.context.seed)
+
+
+@register("Data")
+class Data(Transformed):
+    """Datums and their labels from an LMDB or LevelDB database, in key order, round and round."""
+
+    param_name = "data_param"
+
+    def setup(self) -> None:
+        super().setup()
+        if self.param.rand_skip:
+            self.warn("data_param.rand_skip", "rand_skip has no effect in a Data layer")
+        if self.param.force_encoded_color:
+            cure = "use transform_param { force_color: true }"
+            self.warn("data_param.force_encoded_color", "force_encoded_color has no effect", cure)
+
+    @cached_property
+    def database(self) -> Database:
+        return open_database(self.source())
+
+    def stored_shape(self) -> Shape:
+        """Of the first record, before it is transformed."""
+        items, _ = datums.unpack([self.database.first()[1]], self.transform.decoded_channels)
+        return items[0].shape
+
+    def item_shapes(self) -> list[Shape]:
+        return [self.transform.shape(self.stored_shape()), ()]
+
+    def batch(self, number: int) -> list[np.ndarray]:
+        span = self.batch_size * self.ranks
+        records = self.database.read_on(number * span, span)[self.rank :: self.ranks]
+        items, labels = datums.unpack(records, self.transform.decoded_channels)
+        return [self.transform(items, number), labels]
+
+
+@register("ImageData")
+class ImageData(Transformed):
+    """Image files and their labels, from a list with a path and a number on each line."""
+
+    param_name = "image_data_param"
+
+    def setup(self) -> None:
+        super().setup()
+        if bool(self.param.new_height) != bool(self.param.new_width):
+            raise self.error("image_data_param.new_height", "give both new_height and new_width, or neither")
+        skips = self.param.rand_skip
+        self.skip = int(generator(self.context.seed, SKIP).integers(skips)) if skips else 0
+
+    @cached_property
+    def listing(self) -> ImageList:
+        return ImageList(self.source(), self.param.root_folder, self.context.folder)
+
+    @cached_property
+    def order(self) -> Order:
+        return Order(len(self.listing), self.param.shuffle, self.context.seed)
+
+    def load(self, index: int) -> np.ndarray:
+        image = self.listing.load(self.listing.entries[index], 3 if self.param.is_color else 1)
+        size = self.param.new_height, self.param.new_width
+        return images.resize(image, *size) if size[0] else image
+
+    def stored_shape(self) -> Shape:
+        return self.load(0).shape
+
+    def item_shapes(self) -> list[Shape]:
+        return [self.transform.shape(self.stored_shape()), ()]
+
+    def batch(self, number: int) -> list[np.ndarray]:
+        chosen = self.order.take(self.skip + number * self.batch_size, self.batch_size).tolist()
+        labels = np.array([self.listing.entries[index].label for index in chosen], np.float32)
+        return [self.transform(parallel_map(self.load, chosen), number), labels]
+
+
+@register("WindowData")
+class WindowData(Transformed):
+    """Random boxes of a window file, warped to `crop_size`: background first, then foreground."""
+
+    param_name = "window_data_param"
+    top_count = (2, 2)
+    misplaced = ("mean_file", "crop_size", "mirror")
+
+    def setup(self) -> None:
+        super().setup()
+        if self.transform.crop <= 2 * self.param.context_pad:
+            raise self.error(
+                "transform_param.crop_size", "crop_size must be given, and be over twice context_pad"
+            )
+        if not 0 <= self.param.fg_fraction <= 1:
+            raise self.error("window_data_param.fg_fraction", "fg_fraction must be from 0 to 1")
+        if self.param.crop_mode not in ("warp", "square"):
+            raise self.error("window_data_param.crop_mode", 'crop_mode must be "warp" or "square"')
+        if self.transform.scale not in (1, self.param.scale):
+            self.warn(
+                "transform_param.scale", "WindowData ignores this scale", "move it into window_data_param"
+            )
+
+    @cached_property
+    def listed(self) -> windows.Windows:
+        return windows.read_windows(self.source())
+
+    @cached_property
+    def folders(self) -> list[Path]:
+        return [place.absolute() for place in (Path(), self.context.folder, self.source().parent)]
+
+    @cached_property
+    def pools(self) -> list[tuple[np.ndarray, int]]:
+        """The background and the foreground windows, each with how many of them a batch has."""
+        rows = self.listed.rows
+        is_front = rows[:, 2] >= self.param.fg_threshold
+        front, back = rows[is_front], rows[~is_front & (rows[:, 2] < self.param.bg_threshold)]
+        back[:, 1] = 0
+        if (front[:, 1] < 1).any():
+            raise CaffeError("a foreground window has no class above 0, which is the background's")
+        share = int(np.float32(self.batch_size) * np.float32(self.param.fg_fraction))
+        pools = [(back, self.batch_size - share), (front, share)]
+        for kind, (pool, count) in zip(("background", "foreground"), pools):
+            if count and not len(pool):
+                raise CaffeError(f"there is no {kind} window", help="change the thresholds or fg_fraction")
+        return [(pool, count) for pool, count in pools if count]
+
+    def item_shapes(self) -> list[Shape]:
+        return [self.transform.shape((self.listed.channels, self.transform.crop, self.transform.crop)), ()]
+
+    def batch(self, number: int) -> list[np.ndarray]:
+        random = generator(self.context.seed, BATCH, number)
+        rows = np.concatenate([random.choice(pool, count) for pool, count in self.pools])
+        flips = (random.random(len(rows)) < 0.5) & self.transform.mirror
+        shape, param = self.shapes()[0], self.param
+        batch = np.zeros(shape, np.float32)
+        mean = self.transform.mean_for(shape[1:])
+        means = np.broadcast_to(np.float32(0) if mean is None else mean, shape[1:])
+
+        def draw(item: int) -> None:
+            name = param.root_folder + self.listed.files[int(rows[item, 0])]
+            image = images.load(locate(name, self.folders) or Path(name), shape[1])
+            box = rows[item, 3:].astype(int).tolist()
+            part, y, x = windows.warp(
+                image, box, shape[2], param.context_pad, param.crop_mode == "square", flips[item]
+            )
+            place = np.s_[:, y : y + part.shape[1], x : x + part.shape[2]]
+            batch[item][place] = (part - means[place]) * param.scale
+
+        parallel_map(draw, range(len(rows)))
+        return [batch, rows[:, 1].copy()]
+
+
+@register("Feed")
+class Feed(Transformed):
+    """minicaffe's own: whatever `--data` takes, or with no source the bundled sample, fitted to `shape`."""
+
+    param_name = "feed_param"
+    top_count = (1, MANY)
+    misplaced = ()
+
+    def setup(self) -> None:
+        super().setup()
+        shapes = [tuple(shape.dim) for shape in self.param.shape]
+        if len(shapes) > len(self.spec.top) or any(size < 1 for shape in shapes for size in shape):
+            raise self.error("feed_param.shape", "give at most one shape for each top, with positive sizes")
+        if not 0 <= self.param.holdout < 1:
+            raise self.error("feed_param.holdout", "holdout must be at least 0 and below 1")
+        self.wanted: list[Shape | None] = [*shapes, *[None] * (len(self.spec.top) - len(shapes))]
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        path = self.source() if self.param.source else SAMPLE
+        return open_dataset(path, self.phase, list(self.spec.top), list(self.param.class_name))
+
+    @cached_property
+    def columns(self) -> list[Shape]:
+        return feed.column_shapes(self.dataset, self.wanted)
+
+    @cached_property
+    def chosen(self) -> np.ndarray | None:
+        return feed.choose(self.dataset, self.phase, self.param.classes, self.param.holdout)
+
+    @cached_property
+    def order(self) -> Order:
+        count = len(self.dataset if self.chosen is None else self.chosen)
+        return Order(count, self.param.shuffle, self.context.seed)
+
+    def stored_shape(self) -> Shape:
+        return self.columns[0]
+
+    def item_shapes(self) -> list[Shape]:
+        return [self.transform.shape(self.columns[0]), *self.columns[1:]]
+
+    def batch(self, number: int) -> list[np.ndarray]:
+        numbers = self.order.take(number * self.batch_size, self.batch_size)
+        items, *others = self.dataset.read(
+            numbers if self.chosen is None else self.chosen[numbers], self.columns
+        )
+        return [self.transform(items, number), *(column.astype(np.float32) for column in others)]
