@@ -25,6 +25,8 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     # Data
 
     # Files
+    "upgrade": ("upgrade_net_proto_text", "upgrade_net_proto_binary", "upgrade_solver_proto_text"),
+    "import-mxnet": (),
 
 }  # fmt: skip
 

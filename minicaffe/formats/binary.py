@@ -52,6 +52,13 @@ def kind_of(path: PathLike, start: bytes) -> str:
     return _ONNX if kind == STATE and os.fspath(path).endswith(".onnx") else kind
 
 
+def is_binary(path: PathLike) -> bool:
+    """Whether a file is for `opened` to judge, and not for a reader of text. UTF-16 counts as text."""
+    with reporting("open", path), open(path, "rb") as file:
+        start = file.read(4096)
+    return kind_of(path, start) != TEXT and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
+
+
 def wrong_kind(path: PathLike, found: str, wanted: str) -> CaffeError:
     applies = found not in (WEIGHTS, STATE) or wanted in (WEIGHTS, STATE)
     return CaffeError(f"{quoted(path)} is {found}, not {wanted}", help=_CURES.get(found) if applies else None)

@@ -28,16 +28,16 @@ _PLAIN = re.compile(rf"""(?:[\t-\r !$-&(-~]++|#.*+|{STRING})*+""")
 
 def read(path: PathLike) -> Document:
     """A net or a solver, whichever the file holds."""
-    text = _text_of(path)
+    text = read_definition(path)
     return _load(text, os.fspath(path), _kind(text) or NetParameter, path)
 
 
 def read_net(path: PathLike) -> Document:
-    return _load(_text_of(path), os.fspath(path), NetParameter, path)
+    return _load(read_definition(path), os.fspath(path), NetParameter, path)
 
 
 def read_solver(path: PathLike) -> Document:
-    return _load(_text_of(path), os.fspath(path), SolverParameter, path)
+    return _load(read_definition(path), os.fspath(path), SolverParameter, path)
 
 
 def parse_net(text: str, name: str = "<string>") -> Document:
@@ -53,7 +53,8 @@ def write(message: Message, path: PathLike) -> None:
         file.write(text_format.MessageToString(message, as_utf8=True).encode())
 
 
-def _text_of(path: PathLike) -> str:
+def read_definition(path: PathLike) -> str:
+    """The text of a file that describes a model."""
     text = read_text(path, MAX_TEXT)
     refuse_failed_download(path, text[:200].encode(errors="replace"))
     return text

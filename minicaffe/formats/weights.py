@@ -10,14 +10,15 @@ import numpy as np
 
 from minicaffe.errors import quoted
 from minicaffe.formats import binary, blobs, hdf5, wire
+from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike, atomic_write
 from minicaffe.formats.prototxt import MAX_LAYERS
-from minicaffe.formats.upgrade import V0_TYPES, V1_TYPES
+from minicaffe.formats.upgrade import V0_TYPES, V1_TYPES, upgrade_net
 from minicaffe.proto.caffe_pb2 import LayerParameter, NetParameter
 
 MAX_BLOBS = 1000  # in one layer
 
-_LAYER, _V1_LAYER, _V0_LAYER = 100, 2, 1
+_LAYER, _V1_LAYER, _V0_LAYER, _INPUT = 100, 2, 1, 3
 # In each syntax, the numbers of a layer's name, type and blobs. The forks agree on nothing else.
 _NUMBERS = {_LAYER: (1, 2, 7), _V1_LAYER: (4, 5, 6), _V0_LAYER: (1, 2, 50)}
 
@@ -93,6 +94,21 @@ def _read_hdf5(path: PathLike) -> list[StoredLayer]:
             arrays += [None] * (int(index) + 1 - len(arrays))
             arrays[int(index)] = hdf5.array_of(item)
         return [layers[key] for key in sorted(layers, key=lambda key: key.partition("%%")[2])]
+
+
+def upgraded_weights(path: PathLike) -> bytes:
+    """A binary weights file in the modern syntax. Blobs keep their legacy shapes, as Caffe needs."""
+    read_weights(path)  # for its checks
+    with binary.opened(path, binary.WEIGHTS) as content:
+        assert content is not None
+        if all(number not in (_V1_LAYER, _INPUT) for number, _, _ in wire.fields(content)):
+            return bytes(content)  # unparsed, since it may hold a fork's fields
+        net = NetParameter.FromString(bytes(content))
+        try:
+            upgrade_net(Document(net, path))
+            return net.SerializePartialToString()
+        except (ValueError, TypeError):  # protobuf reads such text as bytes, and will not copy it
+            raise wire.Damaged("it holds text that is not UTF-8") from None
 
 
 def write_weights(path: PathLike, name: str, layers: Sequence[SavedLayer], hdf5: bool = False) -> None:
