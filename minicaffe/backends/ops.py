@@ -80,7 +80,11 @@ class Ops(ABC):
         """If any of `bad` is true, raise `error` of the first such value, at once or after the pass."""
 
     def scan(
-        self, step: Callable[..., tuple[Any, Sequence[Array]]], carry: Any, xs: Sequence[Array], reverse: bool = False
+        self,
+        step: Callable[..., tuple[Any, Sequence[Array]]],
+        carry: Any,
+        xs: Sequence[Array],
+        reverse: bool = False,
     ) -> tuple[Any, list[Array]]:
         """Run `carry, ys = step(carry, *x)` along axis 0 of `xs`; give the last carry and each y stacked."""
         order = -1 if reverse else 1
@@ -200,7 +204,7 @@ class Ops(ABC):
 
     @abstractmethod
     def update(
-        self, update: Update, weights: Array, gradient: Array, history: Sequence[Array]
+        self, settings: Update, weights: Array, gradient: Array, history: Sequence[Array]
     ) -> tuple[Array, Array, list[Array]]:
         """One solver step: the new weights, what was subtracted, and the new history.
 

@@ -1,0 +1,1 @@
+"""The default back end: NumPy, and Numba kernels on one thread pool."""

@@ -1,0 +1,162 @@
+"""Which algorithm computes a convolution. Shapes alone decide, so a run always gives the same bits."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from minicaffe.backends.cpu import direct, memory, windows, winograd
+from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, padded, pixels
+from minicaffe.backends.ops import Cache, Shape, Window
+
+# Costs, in the time of one multiply-add in a matrix product.
+PER_TRANSFORMED_VALUE = 24
+PER_TRANSFORMED_WEIGHT = 40
+PER_WINOGRAD_CALL = 2e6
+TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
+
+
+def _winograd_cost(images: int, size: Shape, m: int, r: int, inputs: int, outputs: int, groups: int) -> float:
+    tiles = images * math.ceil(size[0] / m) * math.ceil(size[1] / m)
+    for_each_tile = inputs * outputs + PER_TRANSFORMED_VALUE * (inputs + outputs)
+    for_each_plane = math.ceil(tiles / 6) * 6 * for_each_tile + PER_TRANSFORMED_WEIGHT * inputs * outputs
+    return groups * (m + r - 1) ** 2 * for_each_plane + PER_WINOGRAD_CALL
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tile(images: int, size: Shape, window: Window, inputs: int, outputs: int, groups: int) -> int:
+    """The cheapest Winograd tile for an output of `size`, or 0 if the direct product is cheaper.
+
+    At a stride s above 1 the tiles cover the image folded into s x s times as many channels.
+    """
+    if (
+        len(size) != 2
+        or len(set(window.kernel)) > 1
+        or len(set(window.stride)) > 1
+        or max(window.dilation) > 1
+    ):
+        return 0
+    k, s = window.kernel[0], window.stride[0]
+    r, folded = -(-k // s), inputs * s * s
+    if min(folded, outputs) * groups < winograd.LINE or (s > 1 and (groups > 1 or r < 3)):
+        return 0
+    costs = {m: _winograd_cost(images, size, m, r, folded, outputs, groups) for m in TILES.get(r, ())}
+    if s > 1:
+        costs = {
+            m: cost + PER_TRANSFORMED_VALUE * images * math.prod(size) * folded for m, cost in costs.items()
+        }
+    costs[0] = groups * inputs * outputs * k * k * (images * math.prod(size) + PER_TRANSFORMED_WEIGHT)
+    return min(costs, key=costs.__getitem__)
+
+
+def _fold(x: np.ndarray, pad: Shape, size: Shape, s: int) -> np.ndarray:
+    """Each s x s block of pixels as one pixel, which turns a stride of s into a stride of 1."""
+    blocks = padded(x, pad, (size[0] * s, size[1] * s)).reshape(len(x), size[0], s, size[1], -1)
+    return contiguous(blocks.swapaxes(2, 3)).reshape(len(x), *size, -1)
+
+
+def _unfold(x: np.ndarray, pad: Shape, size: Shape, s: int) -> np.ndarray:
+    images, height, width, _ = x.shape
+    blocks = contiguous(x.reshape(images, height, width, s, -1).swapaxes(2, 3))
+    return padded(blocks.reshape(images, height * s, width * s, -1)[:, pad[0] :, pad[1] :], (0, 0), size)
+
+
+def _folded_weights(w: np.ndarray, s: int) -> np.ndarray:
+    _, k, _, inputs, outputs = w.shape
+    r = -(-k // s)
+    return _fold(w.reshape(1, k, k, inputs * outputs), (0, 0), (r, r), s).reshape(1, r, r, -1, outputs)
+
+
+def _folded_size(size: Shape, window: Window) -> Shape:
+    return tuple(n + -(-k // s) - 1 for n, k, s in zip(size, window.kernel, window.stride))
+
+
+def _by_group(weights: np.ndarray, groups: int) -> np.ndarray:
+    """Caffe's outputs x inputs x kernel... as groups x kernel... x inputs x outputs."""
+    split = weights.reshape(groups, -1, *weights.shape[1:])
+    return split.transpose(0, *range(3, split.ndim), 2, 1)
+
+
+def _is_depthwise(inputs: int, outputs: int, window: Window, groups: int) -> bool:
+    return inputs == outputs == 1 and len(window.kernel) == 2 and groups > 1
+
+
+def _depthwise_weights(weights: np.ndarray, cache: Cache) -> np.ndarray:
+    if "depthwise" not in cache:
+        cache["depthwise"] = contiguous(weights[:, 0].transpose(1, 2, 0))
+    taps: np.ndarray = cache["depthwise"]
+    return taps
+
+
+def forward(
+    x: np.ndarray,
+    weights: np.ndarray,
+    window: Window,
+    groups: int,
+    cache: Cache,
+    bias: np.ndarray | None,
+    slope: float | None,
+) -> np.ndarray:
+    size, w, x = window.positions(x.shape[2:]), _by_group(weights, groups), channels_last(x)
+    inputs, outputs = w.shape[-2:]
+    if not len(x):
+        y = memory.empty((0, *size, len(weights)), x.dtype)
+    elif _is_depthwise(inputs, outputs, window, groups):
+        y = windows.weighted_sum(
+            contiguous(x), _depthwise_weights(weights, cache), window, size, False, bias, slope
+        )
+    elif m := choose_tile(len(x), size, window, inputs, outputs, groups):
+        pad, s = window.pad, window.stride[0]
+        if s > 1:
+            x, w, pad = _fold(x, pad, _folded_size(size, window), s), _folded_weights(w, s), (0, 0)
+        y = winograd.forward(x, w, pad, size, m, cache, bias, slope)
+    else:
+        y = direct.forward(x, w, window, size, cache, bias, slope)
+    return channels_first(y)
+
+
+def input_grad(
+    dy: np.ndarray, weights: np.ndarray, size: Shape, window: Window, groups: int, cache: Cache
+) -> np.ndarray:
+    w, dy = _by_group(weights, groups), pixels(dy)
+    inputs, outputs = w.shape[-2:]
+    if not len(dy):
+        dx = memory.empty((0, *size, groups * inputs), dy.dtype)
+    elif _is_depthwise(inputs, outputs, window, groups):
+        dx = windows.weighted_sum(dy, _depthwise_weights(weights, cache), window, size, True)
+    elif m := choose_tile(len(dy), dy.shape[1:-1], window, inputs, outputs, groups):
+        s = window.stride[0]
+        pad, covered = (window.pad, size) if s == 1 else ((0, 0), _folded_size(dy.shape[1:-1], window))
+        flipped = (w if s == 1 else _folded_weights(w, s))[:, ::-1, ::-1].swapaxes(-1, -2)
+        margin = tuple(flipped.shape[1] - 1 - p for p in pad)
+        dx = winograd.forward(dy, flipped, margin, covered, m, cache.setdefault("flipped", {}))
+        if s > 1:
+            dx = _unfold(dx, window.pad, size, s)
+    else:
+        dx = direct.input_grad(dy, w, window, size, cache)
+    return channels_first(dx)
+
+
+def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> np.ndarray:
+    x, dy = channels_last(x), pixels(dy)
+    size, inputs, outputs = dy.shape[1:-1], x.shape[-1] // groups, dy.shape[-1] // groups
+    shape = (groups * outputs, inputs, *window.kernel)
+    if not len(x):
+        return np.zeros(shape, x.dtype)
+    if _is_depthwise(inputs, outputs, window, groups):
+        return contiguous(windows.weight_grad(contiguous(x), dy, window).transpose(2, 0, 1)).reshape(shape)
+    if m := choose_tile(len(x), size, window, inputs, outputs, groups):
+        k, s = window.kernel[0], window.stride[0]
+        if s == 1:
+            dw = winograd.weight_grad(x, dy, k, window.pad, m, groups)
+        else:
+            r = -(-k // s)
+            dw = winograd.weight_grad(
+                _fold(x, window.pad, _folded_size(size, window), s), dy, r, (0, 0), m, 1
+            )
+            dw = _unfold(dw.reshape(1, r, r, -1), (0, 0), window.kernel, s).reshape(1, k, k, inputs, outputs)
+    else:
+        dw = direct.weight_grad(x, dy, window, groups)
+    return contiguous(dw.transpose(0, dw.ndim - 1, dw.ndim - 2, *range(1, dw.ndim - 2))).reshape(shape)

@@ -1,0 +1,123 @@
+"""Arrays whose memory is used again once nothing refers to them.
+
+Fresh pages from the system cost more than most of the kernels that would fill them.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+import os
+import threading
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+SMALLEST = 1 << 15  # below this, malloc already does well
+SLACK = 1.5  # a block may be this much larger than the array in it
+PATIENCE = 20_000  # blocks that are not wanted in this many requests go back to the system
+
+
+def aligned(size: int) -> np.ndarray:
+    """`size` bytes that start on a cache line."""
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size]
+
+
+class _Block:
+    __slots__ = ("address", "last_used", "memory", "size")
+
+    def __init__(self, size: int) -> None:
+        self.memory = aligned(size)
+        self.address = self.memory.ctypes.data
+        self.size = size
+        self.last_used = 0
+
+
+class _Lease:
+    """The base of one array and of all its views."""
+
+    __slots__ = ("__array_interface__", "block", "returned")
+
+    def __init__(self, block: _Block, returned: deque[_Block], shape: Any, dtype: np.dtype[Any]) -> None:
+        self.block, self.returned = block, returned
+        self.__array_interface__ = {"shape": shape, "typestr": dtype.str, "data": (block.address, False)}
+
+    def __del__(self) -> None:
+        self.returned.append(self.block)  # takes no lock, since the collector can call this anywhere
+
+
+class _Stock:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.returned: deque[_Block] = deque()
+        self.free: list[_Block] = []  # by size, the most recently used first
+        self.requests = 0
+        self.held = self.lent = self.most_lent = 0  # bytes
+
+    def take(self, size: int) -> _Block:
+        with self.lock:
+            self.requests += 1
+            self._collect()
+            index = bisect.bisect_left(self.free, size, key=_size)
+            if index < len(self.free) and self.free[index].size <= size * SLACK:
+                block = self.free.pop(index)
+            else:
+                self._make_room(size)
+                block = _Block(size)
+                self.held += size
+            self.lent += block.size
+            self.most_lent = max(self.most_lent, self.lent)
+            if self.requests % PATIENCE == 0:
+                self._keep([b for b in self.free if b.last_used > self.requests - PATIENCE])
+            return block
+
+    def release(self) -> None:
+        with self.lock:
+            self._collect()
+            self._keep([])
+
+    def _collect(self) -> None:
+        while self.returned:
+            block = self.returned.popleft()
+            block.last_used = self.requests
+            self.lent -= block.size
+            bisect.insort_left(self.free, block, key=_size)
+
+    def _make_room(self, size: int) -> None:
+        """When shapes keep changing, drop the stalest blocks, so that the stock stays near the peak need."""
+        excess = self.held + size - SLACK * max(self.most_lent, self.lent + size) - (32 << 20)
+        if excess > 0:
+            by_age = sorted(self.free, key=lambda block: -block.last_used)
+            while excess > 0 and by_age:
+                excess -= by_age.pop().size
+            self._keep(sorted(by_age, key=_size))
+
+    def _keep(self, blocks: list[_Block]) -> None:
+        self.free = blocks
+        self.held = self.lent + sum(map(_size, blocks))
+
+
+def _size(block: _Block) -> int:
+    return block.size
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    if size < SMALLEST:
+        return np.empty(shape, dtype)
+    return np.asarray(_Lease(_stock.take(size), _stock.returned, shape, dtype))
+
+
+def release() -> None:
+    """Give every unused block back to the system."""
+    _stock.release()
+
+
+_stock = _Stock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_stock.lock.acquire, after_in_parent=_stock.lock.release, after_in_child=_stock.lock.release
+    )

@@ -1,0 +1,186 @@
+"""The `Ops` interface on the CPU."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minicaffe.backends.cpu import convolution, dense, memory, pointwise, update, windows
+from minicaffe.backends.cpu.lrn import lrn
+from minicaffe.backends.cpu.strided import channels_first, contiguous, copy, pixels, zeros
+from minicaffe.backends.ops import Array, Cache, Gate, Key, Ops, Shape, Window
+from minicaffe.backends.rules import Update
+
+
+def _empty_like(x: np.ndarray, shape: Shape, make: Any = memory.empty) -> np.ndarray:
+    """A new array that has its channels last if `x` does."""
+    if x.ndim > 2 and len(shape) > 2 and x.strides[1] == x.itemsize and not x.flags.c_contiguous:
+        return channels_first(make((shape[0], *shape[2:], shape[1]), x.dtype))
+    result: np.ndarray = make(shape, x.dtype)
+    return result
+
+
+def _vector(x: Array | None) -> np.ndarray | None:
+    return None if x is None else contiguous(x)
+
+
+class CpuOps(Ops):
+    xp = np
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+
+    def asarray(self, host: np.ndarray) -> Array:
+        return np.asarray(host, self.dtype)
+
+    def copy_to_host(self, x: Array, host: np.ndarray) -> None:
+        copy(host, np.asarray(self.evaluate(x)))
+
+    def zeros(self, shape: Shape) -> Array:
+        return zeros(shape, self.dtype)
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return x if x.shape == shape else contiguous(np.asarray(x)).reshape(shape)
+
+    def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
+        first, start = parts[0], 0
+        axis %= first.ndim
+        length = sum(part.shape[axis] for part in parts)
+        result = _empty_like(first, (*first.shape[:axis], length, *first.shape[axis + 1 :]))
+        for part in parts:
+            copy(result[(slice(None),) * axis + (slice(start, start + part.shape[axis]),)], part)
+            start += part.shape[axis]
+        return result
+
+    def embed(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
+        result = _empty_like(x, shape, zeros)
+        copy(result[(*region, ...)], x)
+        return result
+
+    def scatter_add(self, rows: Array, index: Array, count: int) -> Array:
+        result = zeros((count, *rows.shape[1:]), self.dtype)
+        if math.prod(rows.shape[1:]) < 256:
+            width = math.prod(rows.shape[1:])  # NumPy's quick path wants one axis
+            places = index.astype(np.intp)[:, None] * width + np.arange(width)
+            np.add.at(result.reshape(-1), places.reshape(-1), rows.reshape(-1))
+        else:
+            for i, row in zip(index.tolist(), rows):
+                result[i] += row
+        return result
+
+    def refuse(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
+        if bad.any():
+            raise error(float(np.asarray(values)[bad].flat[0]))
+
+    def key(self, seed: int, layer: int, count: int) -> Key:
+        return seed, layer, count
+
+    def uniform(self, key: Key, shape: Shape) -> Array:
+        return np.random.default_rng(key).random(shape, self.dtype)
+
+    def dropout(self, x: Array, key: Key, ratio: float, scale: float) -> Array:
+        bits = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
+        return pointwise.dropout(np.asarray(x), bits, ratio, scale)
+
+    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
+        return dense.matmul(a, b, _vector(bias), slope)
+
+    def weight_grad(self, a: Array, b: Array) -> Array:
+        # Copies, because a caller's view may be the memory of either; they are small beside the result.
+        return update.Product(contiguous(a), b.copy()) if update.worth_fusing(a, b) else self.matmul(a, b)
+
+    def evaluate(self, gradient: Array) -> Array:
+        return self.matmul(*gradient) if isinstance(gradient, update.Product) else gradient
+
+    def convolve(
+        self,
+        x: Array,
+        weights: Array,
+        window: Window,
+        groups: int,
+        cache: Cache,
+        bias: Array | None = None,
+        slope: float | None = None,
+    ) -> Array:
+        return convolution.forward(x, weights, window, groups, cache, _vector(bias), slope)
+
+    def convolve_input_grad(
+        self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, cache: Cache
+    ) -> Array:
+        return convolution.input_grad(dy, weights, size, window, groups, cache)
+
+    def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
+        return convolution.weight_grad(x, dy, window, groups)
+
+    def max_pool(self, x: Array, window: Window, size: Shape) -> tuple[Array, Array]:
+        y, winners = windows.max_pool(pixels(x), window, size)
+        return channels_first(y), channels_first(winners)
+
+    def max_pool_grad(self, dy: Array, winners: Array, window: Window, size: Shape) -> Array:
+        return channels_first(windows.max_pool(pixels(dy), window, size, pixels(winners))[0])
+
+    def sum_pool(self, x: Array, window: Window, factors: np.ndarray) -> Array:
+        common, rest = self._split(factors, window, x.shape[1])
+        y = windows.weighted_sum(pixels(x), common, window, factors.shape, False)
+        if rest is not None:
+            y *= rest
+        return channels_first(y)
+
+    def sum_pool_grad(self, dy: Array, window: Window, factors: np.ndarray, size: Shape) -> Array:
+        common, rest = self._split(factors, window, dy.shape[1])
+        dy = pixels(dy)
+        if rest is not None:
+            dy = np.multiply(dy, rest, out=memory.empty(dy.shape, dy.dtype))
+        return channels_first(windows.weighted_sum(dy, common, window, size, True))
+
+    def _split(
+        self, factors: np.ndarray, window: Window, channels: int
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Pooling's factors as a depthwise kernel, and what is left of them if they vary."""
+        uniform = (factors == factors.flat[0]).all()
+        taps = np.full((*window.kernel, channels), factors.flat[0] if uniform else 1, self.dtype)
+        return taps, None if uniform else factors.astype(self.dtype)[..., None]
+
+    def lrn(self, x: Array, size: int, alpha: float, beta: float, k: float) -> Array:
+        return lrn(x, None, size, alpha, beta, k)
+
+    def lrn_grad(self, dy: Array, x: Array, size: int, alpha: float, beta: float, k: float) -> Array:
+        return lrn(x, dy, size, alpha, beta, k)
+
+    def affine(self, x: Array, scale: Array, shift: Array, slope: float | None = None) -> Array:
+        return pointwise.blend(x, None, scale, scale, shift, None, slope)
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        return pointwise.moments(x)
+
+    def channel_sum(self, x: Array) -> Array:
+        zero = np.zeros(x.shape[1], self.dtype)
+        return pointwise.sums(x, x, zero, zero, None)[0]
+
+    def affine_grad_sums(self, dy: Array, x: Array, centre: Array, gate: Gate | None) -> tuple[Array, Array]:
+        plain, weighted = pointwise.sums(dy, x, np.zeros_like(centre), centre, gate)
+        return plain, weighted
+
+    def affine_grad(self, dy: Array, x: Array, a: Array, b: Array, c: Array, gate: Gate | None) -> Array:
+        return pointwise.blend(dy, x, a, b, c, gate, None)
+
+    def add(self, a: Array, b: Array, slope: float | None = None) -> Array:
+        return pointwise.combine(np.asarray(a), np.asarray(b), True, 1, slope)
+
+    def rectify(self, x: Array, slope: float) -> Array:
+        return pointwise.combine(np.asarray(x), None, False, 1, slope)
+
+    def rectify_grad(self, dy: Array, x: Array, slope: float) -> Array:
+        return pointwise.combine(np.asarray(dy), np.asarray(x), False, slope, None)
+
+    def update(
+        self, settings: Update, weights: Array, gradient: Array, history: Sequence[Array]
+    ) -> tuple[Array, Array, list[Array]]:
+        weights = contiguous(np.asarray(weights))
+        history = [contiguous(part) for part in history]
+        gradient = gradient if isinstance(gradient, update.Product) else np.asarray(gradient)
+        return weights, update.apply(settings, weights, gradient, history), history

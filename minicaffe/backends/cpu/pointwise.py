@@ -1,0 +1,171 @@
+"""Single passes over memory: arithmetic with a coefficient for each channel, sums by channel, dropout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minicaffe.backends.cpu import memory, threads
+from minicaffe.backends.cpu.compiler import kernel
+from minicaffe.backends.cpu.simd import LANES, at, fma, load, rectify, select, splat, store
+from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, head
+from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.ops import Gate
+
+RUN = 1024  # the row length, where channels do not matter
+BAND = 8  # rows summed in registers
+
+
+@kernel
+def _blend(
+    queue: Any, scratch: Any, p: Any, q: Any, out: Any, terms: Any, sizes: Any, leak: float, slope: float
+) -> None:
+    """out = relu(a p' + b q + c), where p' is p, times `leak` wherever (gate_scale q + gate_shift) <= 0."""
+    count, each, width = sizes
+    a, b, c, gate_scale, gate_shift = terms
+    for task in claim(queue):
+        for row in range(task * each * width, min(count, (task + 1) * each * width), width):
+            for j in range(0, min(width, count - row), LANES):
+                lanes = min(width, count - row) - j
+                value, result = load(p, row + j, lanes), load(c, j, lanes)
+                if len(q):
+                    other = load(q, row + j, lanes)
+                    result = fma(load(b, j, lanes), other, result)
+                    if leak != 1:
+                        gate = fma(load(gate_scale, j, lanes), other, load(gate_shift, j, lanes))
+                        value = select(gate > 0, value, value * leak)
+                result = fma(load(a, j, lanes), value, result)
+                store(out, row + j, lanes, result if slope == 1 else rectify(result, slope))
+
+
+@kernel
+def _sums(queue: Any, scratch: Any, p: Any, q: Any, sums: Any, terms: Any, sizes: Any, leak: float) -> None:
+    """For each task and column, the sums of d and of d (q - q_centre), where d = p' - p_centre."""
+    count, each, width = sizes
+    p_centre, q_centre, gate_scale, gate_shift = terms
+    for task in claim(queue):
+        start, end = task * each * width, min(count, (task + 1) * each * width)
+        first, second = at(sums, 2 * task * width), at(sums, (2 * task + 1) * width)
+        for band in range(start, end, BAND * width):
+            for j in range(0, width, LANES):
+                lanes = width - j
+                plain = weighted = splat(p, 0)
+                p_mid, q_mid = load(p_centre, j, lanes), load(q_centre, j, lanes)
+                scale, shift = load(gate_scale, j, lanes), load(gate_shift, j, lanes)
+                for place in range(band + j, min(end, band + BAND * width), width):
+                    value, other = load(p, place, lanes), load(q, place, lanes)
+                    if leak != 1:
+                        value = select(fma(scale, other, shift) > 0, value, value * leak)
+                    plain += value - p_mid
+                    weighted = fma(value - p_mid, other - q_mid, weighted)
+                if band > start:
+                    plain += load(first, j, lanes)
+                    weighted += load(second, j, lanes)
+                store(first, j, lanes, plain)
+                store(second, j, lanes, weighted)
+
+
+_CONSTANTS = {np.dtype(t): (np.zeros(RUN, t), np.ones(RUN, t)) for t in (np.float32, np.float64)}
+
+
+def _rows(x: np.ndarray) -> np.ndarray:
+    return contiguous(channels_last(x) if x.ndim > 2 else x)
+
+
+def _like(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return channels_first(rows) if x.ndim > 2 else rows
+
+
+def _run_blend(
+    p: np.ndarray, q: np.ndarray | None, terms: tuple[np.ndarray, ...], leak: float, slope: float | None
+) -> np.ndarray:
+    out, width = memory.empty(p.shape, p.dtype), len(terms[0])
+    if p.size:
+        rows = -(-p.size // width)
+        each = threads.rows_per_task(rows, width)
+        arrays = (head(p), terms[0][:0] if q is None else head(q), head(out))
+        settings = ((p.size, each, width), float(leak), 1.0 if slope is None else float(slope))
+        threads.run(_blend, -(-rows // each), *arrays, terms, *settings)
+    return out
+
+
+def combine(p: np.ndarray, q: np.ndarray | None, add: bool, leak: float, slope: float | None) -> np.ndarray:
+    """relu(p' + q) or relu(p'), where p' is p, times `leak` wherever q <= 0."""
+    zero, one = _CONSTANTS[p.dtype]
+    terms = (one, one if add else zero, zero, one, zero)
+    if p.flags.c_contiguous and (q is None or q.flags.c_contiguous):
+        return _run_blend(p, q, terms, leak, slope)
+    return _like(p, _run_blend(_rows(p), None if q is None else _rows(q), terms, leak, slope))
+
+
+def blend(
+    p: np.ndarray,
+    q: np.ndarray | None,
+    a: np.ndarray,
+    b: np.ndarray,
+    c: np.ndarray,
+    gate: Gate | None,
+    slope: float | None,
+) -> np.ndarray:
+    terms = tuple(map(contiguous, (a, b, c, *(gate[:2] if gate else (a, a)))))
+    if len(a) % LANES and len(a) < 4 * LANES and p.size > 16 * RUN:  # fill the vectors
+        terms = tuple(np.tile(term, LANES) for term in terms)
+    return _like(
+        p, _run_blend(_rows(p), None if q is None else _rows(q), terms, gate.slope if gate else 1, slope)
+    )
+
+
+def sums(
+    p: np.ndarray, q: np.ndarray, p_centre: np.ndarray, q_centre: np.ndarray, gate: Gate | None
+) -> np.ndarray:
+    """The two rows of sums of `_sums`, over all pixels."""
+    width = p.shape[1]
+    if not p.size:
+        return np.zeros((2, width), p.dtype)
+    p, q = (_rows(p),) * 2 if p is q else (_rows(p), _rows(q))
+    rows = p.size // width
+    each = max(threads.rows_per_task(rows, width), 4 * BAND)
+    parts = memory.empty((-(-rows // each), 2, width), p.dtype)
+    terms = tuple(map(contiguous, (p_centre, q_centre, *(gate[:2] if gate else (p_centre, p_centre)))))
+    leak = float(gate.slope) if gate else 1.0
+    threads.run(_sums, len(parts), head(p), head(q), head(parts), terms, (p.size, each, width), leak)
+    total: np.ndarray = parts.sum(axis=0)
+    return total
+
+
+def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows = _rows(x)
+    flat = rows.reshape(-1, x.shape[1])
+    # Summing round a rough mean keeps the variance accurate in one pass.
+    sample = flat[:: len(flat) // 16 | 1]
+    rough = sample.sum(axis=0) / len(sample)
+    mean, square = sums(flat, flat, rough, rough, None) / len(flat)
+    return rough + mean, np.maximum(square - mean * mean, 0)
+
+
+@kernel
+def _dropout(
+    queue: Any, scratch: Any, x: Any, out: Any, count: int, each: int, key: int, least: int, scale: Any
+) -> None:
+    for task in claim(queue):
+        source, target, factor = at(x, task * each), at(out, task * each), scale[0]
+        for i in range(min(each, count - task * each)):
+            # Two keyed rounds of a 32-bit mixer, so that no stream is a shifted copy of another.
+            bits = np.uint32(task * each + i + key)
+            bits = np.uint32(np.uint32(bits ^ bits >> 16) * np.uint32(0x21F0AAAD))
+            bits = np.uint32(np.uint32(bits ^ bits >> 15) * np.uint32(0x735A2D97))
+            bits = np.uint32(bits ^ bits >> 15 ^ np.uint32(key >> 31))
+            bits = np.uint32(np.uint32(bits ^ bits >> 16) * np.uint32(0x7FEB352D))
+            bits = np.uint32(np.uint32(bits ^ bits >> 15) * np.uint32(0x846CA68B))
+            target[i] = source[i] * (factor if bits >= np.uint32(least) else factor - factor)
+
+
+def dropout(x: np.ndarray, key: int, ratio: float, scale: float) -> np.ndarray:
+    rows = _rows(x)  # always channels-last, so that the mask does not depend on how `x` is stored
+    out = memory.empty(rows.shape, x.dtype)
+    if x.size:
+        each = threads.rows_per_task(x.size, 1)
+        settings = (x.size, each, key, int(ratio * 2**32), np.full(1, scale, x.dtype))
+        threads.run(_dropout, -(-x.size // each), head(rows), head(out), *settings)
+    return _like(x, out)

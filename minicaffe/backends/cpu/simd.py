@@ -1,0 +1,273 @@
+"""Short vectors and raw pointers for kernels, so that nothing rests on the compiler's vectoriser.
+
+A vector holds LANES floats, which is two of the host's registers. Arithmetic operators work on vectors,
+and spread a scalar over the lanes. Functions that take `memory` accept an array or a pointer, count in
+elements from its start, and check no bounds: the Python callers derive every extent from real arrays.
+"""
+
+from __future__ import annotations
+
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from minicaffe.backends import rules
+
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 32 if "+avx512f" in _FEATURES else 16
+ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = ir.IntType(1) if vector.dtype == types.boolean else manager[vector.dtype].get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, LANES))
+
+
+class Emitter:
+    """Writes the LLVM instructions of one intrinsic call."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
+        self.context, self.builder, self.signature, self.values = context, builder, signature, values
+
+    def integer(self, argument: int) -> Any:
+        return self.cast(argument, types.int64)
+
+    def cast(self, argument: int, to: Any) -> Any:
+        return self.context.cast(self.builder, self.values[argument], self.signature.args[argument], to)
+
+    def pointer(self, argument: int, index: Any = None) -> Any:
+        kind, value = self.signature.args[argument], self.values[argument]
+        if isinstance(kind, types.Array):
+            value = self.context.make_array(kind)(self.context, self.builder, value).data
+        return value if index is None else self.builder.gep(value, [index])
+
+    def vector(self, argument: int, dtype: Any) -> Any:
+        if isinstance(self.signature.args[argument], Vector):
+            return self.values[argument]
+        return self.splat(self.cast(argument, dtype))
+
+    def splat(self, scalar: Any, lanes: int = LANES) -> Any:
+        blank = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+        first = self.builder.insert_element(blank, scalar, INT32(0))
+        return self.builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(INT32, lanes), None))
+
+    def load(self, pointer: Any, lanes: int = LANES) -> Any:
+        kind = ir.VectorType(pointer.type.pointee, lanes)
+        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=4)
+
+    def store(self, pointer: Any, value: Any) -> None:
+        self.builder.store(value, self.builder.bitcast(pointer, value.type.as_pointer()), align=4)
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+
+    def math(self, name: str, *vectors: Any) -> Any:
+        return self.call(f"llvm.{name}.{_suffix(vectors[0].type)}", vectors[0].type, *vectors)
+
+    def prefetch(self, pointer: Any) -> None:
+        address = self.builder.bitcast(pointer, cgutils.voidptr_t)
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
+
+    def first_lanes(self, count: Any) -> Any:
+        lanes = ir.Constant(ir.VectorType(INT32, LANES), list(range(LANES)))
+        return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, INT32)))
+
+
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}f{32 if vector.element == ir.FloatType() else 64}"
+
+
+def emitted(result: Any, arguments: tuple[Any, ...], emit: Callable[[Emitter], Any]) -> Any:
+    """The signature and code generator that `intrinsic` expects."""
+    return result(*arguments), lambda *call: emit(Emitter(*call))
+
+
+def _float_vector(*operands: Any) -> Vector | None:
+    return next((x for x in operands if isinstance(x, Vector) and x.dtype != types.boolean), None)
+
+
+def _define(function: Any, emit: Callable[..., Any], arity: int = 2, compares: bool = False) -> None:
+    """Teach Numba `function` for vectors, and for a vector with a scalar."""
+
+    def result(*operands: Any) -> Vector | None:
+        vector = _float_vector(*operands)
+        return Vector(types.boolean) if vector and compares else vector
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        e = Emitter(context, builder, signature, values)
+        vector: Any = _float_vector(*signature.args)
+        return emit(e, *(e.vector(i, vector.dtype) for i in range(arity)))
+
+    if arity == 1:
+        type_callable(function)(lambda context: lambda x: result(x))
+        lower_builtin(function, Vector)(lower)
+        return
+    type_callable(function)(lambda context: lambda x, y: result(x, y))
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(function, *operands)(lower)
+
+
+def _sign(e: Emitter, x: Any) -> Any:
+    zero, one = ir.Constant(x.type, None), ir.Constant(x.type, [1.0] * LANES)
+    return e.builder.select(e.builder.fcmp_ordered("==", x, zero), zero, e.math("copysign", one, x))
+
+
+for _operator in (operator.add, operator.iadd):
+    _define(_operator, lambda e, x, y: e.builder.fadd(x, y))
+_define(operator.sub, lambda e, x, y: e.builder.fsub(x, y))
+_define(operator.mul, lambda e, x, y: e.builder.fmul(x, y))
+_define(operator.truediv, lambda e, x, y: e.builder.fdiv(x, y))
+_define(operator.pow, lambda e, x, y: e.math("pow", x, y))
+_define(operator.gt, lambda e, x, y: e.builder.fcmp_ordered(">", x, y), compares=True)
+_define(operator.eq, lambda e, x, y: e.builder.fcmp_ordered("==", x, y), compares=True)
+_define(rules.sqrt, lambda e, x: e.math("sqrt", x), arity=1)
+_define(rules.sign, _sign, arity=1)
+
+
+@intrinsic
+def at(_: Any, memory: Any, index: Any) -> Any:
+    """A pointer to `memory[index]`."""
+    return emitted(types.CPointer(memory.dtype), (memory, index), lambda e: e.pointer(0, e.integer(1)))
+
+
+@intrinsic
+def distance(_: Any, start: Any, end: Any) -> Any:
+    """The index at which `end` is found, counting from `start`."""
+
+    def emit(e: Emitter) -> Any:
+        first, last = (e.builder.ptrtoint(e.pointer(i), INT64) for i in range(2))
+        return e.builder.sdiv(e.builder.sub(last, first), INT64(start.dtype.bitwidth // 8))
+
+    return emitted(types.int64, (start, end), emit)
+
+
+@intrinsic(prefer_literal=True)
+def table(_: Any, length: Any) -> Any:
+    """Room on the stack for a constant number of integers."""
+    return emitted(
+        types.CPointer(types.int64),
+        (length,),
+        lambda e: cgutils.alloca_once(e.builder, INT64, size=length.literal_value),
+    )
+
+
+@intrinsic
+def splat(_: Any, memory: Any, scalar: Any) -> Any:
+    """`scalar` in every lane, at the precision of `memory`."""
+    return emitted(Vector(memory.dtype), (memory, scalar), lambda e: e.vector(1, memory.dtype))
+
+
+@intrinsic
+def load(_: Any, memory: Any, index: Any, count: Any) -> Any:
+    """The vector at `index`. Lanes from `count` on are zero, and their memory is not touched."""
+
+    def emit(e: Emitter) -> Any:
+        pointer, lanes, b = e.pointer(0, e.integer(1)), e.integer(2), e.builder
+        kind = ir.VectorType(pointer.type.pointee, LANES)
+        result = cgutils.alloca_once(b, kind)
+        with b.if_else(b.icmp_signed(">=", lanes, INT64(LANES)), likely=True) as (whole, part):
+            with whole:
+                b.store(e.load(pointer), result)
+            with part:
+                masked = (pointer, INT32(4), e.first_lanes(lanes), ir.Constant(kind, None))
+                b.store(e.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, *masked), result)
+        return b.load(result)
+
+    return emitted(Vector(memory.dtype), (memory, index, count), emit)
+
+
+@intrinsic
+def store(_: Any, memory: Any, index: Any, count: Any, vector: Any) -> Any:
+    """Write the first `count` lanes of `vector`, or all of them if there are fewer."""
+
+    def emit(e: Emitter) -> None:
+        pointer, lanes, value, b = (
+            e.pointer(0, e.integer(1)),
+            e.integer(2),
+            e.vector(3, memory.dtype),
+            e.builder,
+        )
+        with b.if_else(b.icmp_signed(">=", lanes, INT64(LANES)), likely=True) as (whole, part):
+            with whole:
+                e.store(pointer, value)
+            with part:
+                masked = (value, pointer, INT32(4), e.first_lanes(lanes))
+                e.call(f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), *masked)
+
+    return emitted(types.void, (memory, index, count, vector), emit)
+
+
+@intrinsic
+def prefetch(_: Any, memory: Any, index: Any) -> Any:
+    """Start fetching a vector into the cache. Any address is safe."""
+
+    def emit(e: Emitter) -> None:
+        for line in range(0, LANES, 16):
+            e.prefetch(e.pointer(0, e.builder.add(e.integer(1), INT64(line))))
+
+    return emitted(types.void, (memory, index), emit)
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a b + c."""
+    vector: Any = _float_vector(a, b, c)
+    return emitted(
+        vector, (a, b, c), lambda e: e.math("fmuladd", *(e.vector(i, vector.dtype) for i in range(3)))
+    )
+
+
+@intrinsic
+def select(_: Any, mask: Any, yes: Any, no: Any) -> Any:
+    vector: Any = _float_vector(yes, no)
+
+    def emit(e: Emitter) -> Any:
+        return e.builder.select(e.values[0], e.vector(1, vector.dtype), e.vector(2, vector.dtype))
+
+    return emitted(vector, (mask, yes, no), emit)
+
+
+def emit_rectify(e: Emitter, x: Any, slope: Any) -> Any:
+    """max(x, 0) + slope min(x, 0), which keeps NaN and never gives -0."""
+    zero = ir.Constant(x.type, None)
+    above = e.builder.select(e.builder.fcmp_ordered("<", x, zero), zero, x)
+    below = e.builder.select(e.builder.fcmp_ordered("<", x, zero), x, zero)
+    return e.math("fmuladd", below, slope, above)
+
+
+@intrinsic
+def rectify(_: Any, x: Any, slope: Any) -> Any:
+    return emitted(x, (x, slope), lambda e: emit_rectify(e, e.values[0], e.vector(1, x.dtype)))
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, added pairwise."""
+
+    def emit(e: Emitter) -> Any:
+        value, half = e.values[0], LANES // 2
+        while half:
+            low, high = (ir.Constant(ir.VectorType(INT32, half), list(range(i, i + half))) for i in (0, half))
+            value = e.builder.fadd(*(e.builder.shuffle_vector(value, value, part) for part in (low, high)))
+            half //= 2
+        return e.builder.extract_element(value, INT32(0))
+
+    return emitted(vector.dtype, (vector,), emit)

@@ -1,0 +1,233 @@
+"""How kernels walk any NumPy view, and the copy that changes one memory order into another."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from minicaffe.backends.cpu import memory, threads
+from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.simd import INT32, INT64, LANES, Emitter, at, emitted, load, store, table
+from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.ops import Shape
+
+# Several array axes that act as one: (length, stride in elements) for each, outermost first.
+Axis = list[tuple[int, int]]
+BLOCK = 256
+
+
+def merged(levels: Iterable[tuple[int, int]]) -> Axis:
+    """The same walk in as few levels as possible."""
+    axis: Axis = []
+    for length, stride in levels:
+        if axis and axis[-1][1] == length * stride:
+            axis[-1] = (axis[-1][0] * length, stride)
+        elif length != 1:
+            axis.append((length, stride))
+    return axis or [(1, 1)]
+
+
+def length(axis: Axis) -> int:
+    return math.prod(n for n, _ in axis)
+
+
+def encode(axes: Sequence[Axis]) -> np.ndarray:
+    """A row for each axis, as `offsets` reads it: the number of levels, then each, innermost first."""
+    rows = np.zeros((len(axes), 1 + 2 * max(map(len, axes))), np.int64)
+    for row, axis in zip(rows, axes):
+        row[: 1 + 2 * len(axis)] = [len(axis), *(value for level in axis[::-1] for value in level)]
+    return rows
+
+
+@routine
+def offsets(out: Any, axes: Any, which: int, start: int, count: int) -> None:
+    """Write where positions `start` to `start + count` of an axis lie."""
+    axis = at(axes, which * axes.shape[1])
+    done = 0
+    while done < count:
+        inner, rest, base = (start + done) % axis[1], (start + done) // axis[1], 0
+        for level in range(1, axis[0]):
+            base += rest % axis[2 * level + 1] * axis[2 * level + 2]
+            rest //= axis[2 * level + 1]
+        while inner < axis[1] and done < count:
+            out[done] = base + inner * axis[2]
+            inner += 1
+            done += 1
+
+
+@intrinsic
+def _consecutive(_: Any, places: Any) -> Any:
+    """Whether eight offsets follow one another."""
+
+    def emit(e: Emitter) -> Any:
+        b, found = e.builder, e.load(e.pointer(0), 8)
+        expected = b.add(e.splat(b.load(e.pointer(0)), 8), ir.Constant(found.type, list(range(8))))
+        return b.icmp_signed(
+            "==", b.bitcast(b.icmp_signed("==", found, expected), ir.IntType(8)), ir.IntType(8)(-1)
+        )
+
+    return emitted(types.boolean, (places,), emit)
+
+
+@intrinsic
+def _transpose(_: Any, to: Any, to_rows: Any, source: Any, columns: Any) -> Any:
+    """to[to_rows[i] + j] = source[i + columns[j]], for i and j below 8."""
+
+    def emit(e: Emitter) -> None:
+        b = e.builder
+        starts = [e.pointer(2, b.load(e.pointer(3, INT64(j)))) for j in range(8)]
+        vectors = [e.load(start, 8) for start in starts]
+        for start in starts:
+            e.prefetch(b.gep(start, [INT64(48)]))
+        for bit in (1, 2, 4):  # exchange each bit of the row number with that bit of the lane number
+            for low in (row for row in range(8) if not row & bit):
+                pair = vectors[low], vectors[low + bit]
+                for row in (low, low + bit):
+                    lanes = [(lane & ~bit | row & bit) + (8 if lane & bit else 0) for lane in range(8)]
+                    vectors[row] = b.shuffle_vector(*pair, ir.Constant(ir.VectorType(INT32, 8), lanes))
+        for i, vector in enumerate(vectors):
+            e.store(e.pointer(0, b.load(e.pointer(1, INT64(i)))), vector)
+
+    return emitted(types.void, (to, to_rows, source, columns), emit)
+
+
+@routine
+def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, columns: Any, width: int) -> None:
+    """to[to_rows[i] + j] = source[rows[i] + columns[j]]."""
+    j = 0
+    while j < width:
+        run = 1
+        while j + run < width and columns[j + run] == columns[j] + run:
+            run += 1
+        if run >= 8 or j + run == width:
+            for i in range(height):
+                start, target = rows[i] + columns[j], to_rows[i] + j
+                for lane in range(0, run, LANES):
+                    store(to, target + lane, run - lane, load(source, start + lane, run - lane))
+        elif j + 8 <= width:  # no more streams than a cache set has ways
+            run = 8
+            i = 0
+            while i < height:
+                if i + 8 <= height and _consecutive(at(rows, i)):
+                    _transpose(at(to, j), at(to_rows, i), at(source, rows[i]), at(columns, j))
+                    i += 8
+                else:
+                    for lane in range(j, j + 8):
+                        to[to_rows[i] + lane] = source[rows[i] + columns[lane]]
+                    i += 1
+        else:
+            run = 1
+            for i in range(height):
+                to[to_rows[i] + j] = source[rows[i] + columns[j]]
+        j += run
+
+
+@kernel
+def _copy(queue: Any, scratch: Any, to: Any, source: Any, axes: Any, sizes: Any) -> None:
+    height, width, band = sizes[0], sizes[1], sizes[2]
+    to_rows, rows, columns = table(BLOCK), table(BLOCK), table(BLOCK)
+    for task in claim(queue):
+        across = (width + sizes[3] - 1) // sizes[3]
+        top, left = task // across * band, task % across * sizes[3]
+        for j in range(left, min(left + sizes[3], width), BLOCK):
+            count = min(BLOCK, width - j)
+            offsets(columns, axes, np.int64(2), j, count)
+            for i in range(top, min(top + band, height), sizes[4]):
+                some = min(sizes[4], height - i, top + band - i)
+                offsets(to_rows, axes, np.int64(0), i, some)
+                offsets(rows, axes, np.int64(1), i, some)
+                copy_block(at(to, j), to_rows, at(source, 0), rows, some, columns, count)
+
+
+@functools.lru_cache(maxsize=4096)
+def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[int, np.ndarray, np.ndarray]:
+    levels = sorted(
+        ((t // itemsize, s // itemsize, n) for n, t, s in zip(shape, to, source) if n > 1), reverse=True
+    )
+    # Columns are consecutive in the target; rows follow the source, so that both are read in whole lines.
+    columns: Axis = []
+    while levels and levels[-1][0] == length(columns) and length(columns) < 2 * LANES:
+        _, stride, n = levels.pop()
+        columns.insert(0, (n, stride))
+    levels.sort(key=lambda level: -abs(level[1]))
+    height, width = math.prod(n for _, _, n in levels), length(columns)
+    axes = encode(
+        [merged((n, t) for t, _, n in levels), merged((n, s) for _, s, n in levels), merged(columns)]
+    )
+    span = min(width, 16 * BLOCK)
+    band = -(-threads.rows_per_task(height, span) // 16) * 16
+    tasks = -(-height // band) * -(-width // span)
+    return tasks, axes, np.array([height, width, band, span, 64])
+
+
+def head(x: np.ndarray) -> np.ndarray:
+    """An array that starts where `x` does, and has the one type that kernels are compiled for."""
+    first = x[(0,) * (x.ndim - 1)][:1] if x.ndim else x.reshape(1)
+    if not first.flags.writeable:  # kernels never write to their inputs, but Numba would compile again
+        first = np.asarray(_Writable(first))
+    return first
+
+
+class _Writable:
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def copy(to: np.ndarray, source: np.ndarray) -> None:
+    """`to[...] = source`, for equal shapes."""
+    if to.size < 4096 or to.dtype != source.dtype:
+        to[...] = source
+        return
+    tasks, axes, sizes = _copy_plan(to.shape, to.strides, source.strides, to.itemsize)
+    threads.run(_copy, tasks, head(to), head(source), axes, sizes)
+
+
+def contiguous(x: np.ndarray) -> np.ndarray:
+    if x.flags.c_contiguous and x.flags.writeable:
+        return x
+    result = memory.empty(x.shape, x.dtype)
+    copy(result, x)
+    return result
+
+
+def zeros(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
+    result = memory.empty(shape, dtype)
+    result.fill(0)
+    return result
+
+
+def channels_last(x: np.ndarray) -> np.ndarray:
+    """A view of N x C x spatial... as N x spatial... x C."""
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def channels_first(x: np.ndarray) -> np.ndarray:
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+def pixels(x: np.ndarray) -> np.ndarray:
+    """N x C x spatial... as a contiguous N x spatial... x C, which it usually is already."""
+    return contiguous(channels_last(x))
+
+
+def padded(x: np.ndarray, before: Shape, size: Shape) -> np.ndarray:
+    """The channels-last `x` within a contiguous array of spatial `size`, at `before`, with zeros round it."""
+    if size == x.shape[1:-1] and not any(before):
+        return contiguous(x)
+    result = memory.empty((len(x), *size, x.shape[-1]), x.dtype)
+    inside = result
+    for axis, start in enumerate(before, 1):
+        lead = (slice(None),) * axis
+        end = min(start + x.shape[axis], size[axis - 1])
+        inside[(*lead, slice(start))] = inside[(*lead, slice(end, None))] = 0
+        inside, x = inside[(*lead, slice(start, end))], x[(*lead, slice(max(end - start, 0)))]
+    copy(inside, x)
+    return result

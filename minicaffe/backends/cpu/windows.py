@@ -1,0 +1,214 @@
+"""Windows that keep channels apart: depthwise convolution and pooling. Images are contiguous, channels-last.
+
+Gradients gather too, so no two tasks ever write one place. Borders and strides are worked out beforehand,
+for each axis, in a table of taps.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from minicaffe.backends.cpu import memory, threads
+from minicaffe.backends.cpu.compiler import kernel
+from minicaffe.backends.cpu.simd import LANES, at, distance, fma, load, rectify, select, splat, store
+from minicaffe.backends.cpu.strided import head
+from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.ops import Shape, Window
+
+GROUP = 4  # pixels that share each load of a weight
+
+
+@functools.lru_cache(maxsize=1024)
+def _taps(
+    size: int, source: int, kernel: int, stride: int, pad: int, dilation: int, back: bool, group: int
+) -> np.ndarray:
+    """For each `group` of result positions: [number of taps, positions...], then [tap, sources...] for each tap.
+
+    A missing position or source is -1. With `back`, results are the window's inputs and sources its outputs.
+    """
+    step = stride if back else 1  # positions this far apart meet the same taps
+    starts = np.array([i for first in range(min(step, size)) for i in range(first, size, step * group)])
+    positions = starts[:, None] + step * np.arange(group)
+    reach = np.arange(kernel)[:, None] * dilation - pad
+    sources, rest = (
+        np.divmod(positions[:, None] - reach, stride) if back else (positions[:, None] * stride + reach, 0)
+    )
+    sources[(sources < 0) | (sources >= source) | (rest != 0) | (positions[:, None] >= size)] = -1
+    used = (sources >= 0).any(axis=2)
+    order = np.argsort(~used, axis=1, kind="stable")[:, : used.sum(axis=1).max(), None]
+    taps = np.concatenate([order, np.take_along_axis(sources, order, 1)], axis=2)
+    header = np.column_stack([used.sum(axis=1), np.where(positions < size, positions, -1)])
+    return np.ascontiguousarray(np.concatenate([header[:, None], taps], axis=1), np.int64)
+
+
+def _walk(
+    source: np.ndarray, size: Shape, window: Window, back: bool, group: int
+) -> tuple[int, tuple[Any, ...]]:
+    """The number of tasks, and the arguments that tell a kernel its way."""
+    images, height, width, channels = source.shape
+    ys, xs = (_taps(*axis, back, n) for axis, n in zip(zip(size, (height, width), *window), (1, group)))
+    rows = images * size[0]
+    each = threads.rows_per_task(rows, size[1] * channels * (ys.shape[1] - 1))
+    sizes = (rows, each, height, width, *size, channels, window.kernel[1])
+    return -(-rows // each), (ys, xs, sizes)
+
+
+@kernel
+def _weighted_sum(
+    queue: Any,
+    scratch: Any,
+    x: Any,
+    y: Any,
+    weights: Any,
+    bias: Any,
+    slope: float,
+    ys: Any,
+    xs: Any,
+    sizes: Any,
+) -> None:
+    rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
+    for c in range(channels):
+        scratch[c] = 0
+    for task in claim(queue):
+        for row in range(task * each, min(rows, (task + 1) * each)):
+            n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
+            out = at(y, (n * out_height + down[1]) * out_width * channels)
+            for block in range(len(xs)):
+                across = at(xs, block * xs.shape[1] * 5)
+                for c in range(0, channels, LANES):
+                    lanes = channels - c
+                    s0 = s1 = s2 = s3 = load(bias, c, lanes) if len(bias) else splat(x, 0)
+                    for i in range(1, down[0] + 1):
+                        line = at(x, (n * height + down[2 * i + 1]) * width * channels + c)
+                        outside = distance(line, scratch)
+                        for j in range(1, across[0] + 1):
+                            tap = at(across, 5 * j)
+                            w = load(weights, (down[2 * i] * kernel_width + tap[0]) * channels + c, lanes)
+                            s0 = fma(w, load(line, tap[1] * channels if tap[1] >= 0 else outside, lanes), s0)
+                            s1 = fma(w, load(line, tap[2] * channels if tap[2] >= 0 else outside, lanes), s1)
+                            s2 = fma(w, load(line, tap[3] * channels if tap[3] >= 0 else outside, lanes), s2)
+                            s3 = fma(w, load(line, tap[4] * channels if tap[4] >= 0 else outside, lanes), s3)
+                    for place, value in ((across[1], s0), (across[2], s1), (across[3], s2), (across[4], s3)):
+                        if place >= 0:
+                            store(
+                                out,
+                                place * channels + c,
+                                lanes,
+                                value if slope == 1 else rectify(value, slope),
+                            )
+
+
+def weighted_sum(
+    x: np.ndarray,
+    weights: np.ndarray,
+    window: Window,
+    size: Shape,
+    back: bool,
+    bias: np.ndarray | None = None,
+    slope: float | None = None,
+) -> np.ndarray:
+    """Depthwise convolution with kernel... x C `weights`, or with `back`, its gradient."""
+    y = memory.empty((len(x), *size, x.shape[-1]), x.dtype)
+    if y.size:
+        tasks, way = _walk(x, size, window, back, GROUP)
+        taps = head(weights)
+        epilogue = (taps[:0] if bias is None else bias, 1.0 if slope is None else slope)
+        threads.run(
+            _weighted_sum, tasks, head(x), head(y), taps, *epilogue, *way, scratch=x.shape[-1] + LANES
+        )
+    return y
+
+
+@kernel
+def _weight_grad(queue: Any, scratch: Any, x: Any, dy: Any, sums: Any, ys: Any, xs: Any, sizes: Any) -> None:
+    rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
+    for c in range(channels):
+        scratch[c] = 0
+    for task in claim(queue):
+        dw = at(sums, task * sums.shape[1])
+        for c in range(sums.shape[1]):
+            dw[c] = 0
+        for row in range(task * each, min(rows, (task + 1) * each)):
+            n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
+            out = at(dy, row * out_width * channels)
+            for block in range(len(xs)):
+                across = at(xs, block * xs.shape[1] * 5)
+                for c in range(0, channels, LANES):
+                    lanes = channels - c
+                    d0 = load(out, across[1] * channels + c, lanes)
+                    d1 = load(out, max(across[2], 0) * channels + c, lanes)
+                    d2 = load(out, max(across[3], 0) * channels + c, lanes)
+                    d3 = load(out, max(across[4], 0) * channels + c, lanes)
+                    for i in range(1, down[0] + 1):
+                        line = at(x, (n * height + down[2 * i + 1]) * width * channels + c)
+                        outside = distance(line, scratch)
+                        for j in range(1, across[0] + 1):
+                            tap = at(across, 5 * j)
+                            place = (down[2 * i] * kernel_width + tap[0]) * channels + c
+                            s = d0 * load(line, tap[1] * channels if tap[1] >= 0 else outside, lanes)
+                            s = fma(d1, load(line, tap[2] * channels if tap[2] >= 0 else outside, lanes), s)
+                            s = fma(d2, load(line, tap[3] * channels if tap[3] >= 0 else outside, lanes), s)
+                            s = fma(d3, load(line, tap[4] * channels if tap[4] >= 0 else outside, lanes), s)
+                            store(dw, place, lanes, load(dw, place, lanes) + s)
+
+
+def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
+    channels = x.shape[-1]
+    tasks, way = _walk(x, dy.shape[1:3], window, False, GROUP)
+    sums = memory.empty((tasks, window.kernel[0] * window.kernel[1] * channels), x.dtype)
+    threads.run(_weight_grad, tasks, head(x), head(dy), sums, *way, scratch=channels + LANES)
+    total: np.ndarray = sums.sum(axis=0)
+    return total.reshape(*window.kernel, channels)
+
+
+@kernel
+def _max_pool(
+    queue: Any, scratch: Any, x: Any, y: Any, winners: Any, back: bool, ys: Any, xs: Any, sizes: Any
+) -> None:
+    """Forward, `winners` is written. With `back` it is read, `x` is the top's diff and `y` the bottom's."""
+    rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
+    for task in claim(queue):
+        for row in range(task * each, min(rows, (task + 1) * each)):
+            n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
+            for column in range(out_width):
+                across = at(xs, column * xs.shape[1] * 2)
+                out = ((n * out_height + down[1]) * out_width + across[1]) * channels
+                for c in range(0, channels, LANES):
+                    lanes = channels - c
+                    result, winner = splat(x, 0.0 if back else LOWEST), splat(x, -1)
+                    for i in range(1, down[0] + 1):
+                        for j in range(1, across[0] + 1):
+                            place = (
+                                (n * height + down[2 * i + 1]) * width + across[2 * j + 1]
+                            ) * channels + c
+                            value, tap = (
+                                load(x, place, lanes),
+                                splat(x, down[2 * i] * kernel_width + across[2 * j]),
+                            )
+                            if back:
+                                result += select(load(winners, place, lanes) == tap, value, 0)
+                            else:
+                                winner = select(value > result, tap, winner)
+                                result = select(value > result, value, result)
+                    store(y, out + c, lanes, result)
+                    if not back:
+                        store(winners, out + c, lanes, winner)
+
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def max_pool(
+    x: np.ndarray, window: Window, size: Shape, winners: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The maxima and their places; or, given the places, the gradient for a top diff `x`."""
+    back, y = winners is not None, memory.empty((len(x), *size, x.shape[-1]), x.dtype)
+    if winners is None:
+        winners = memory.empty(y.shape, x.dtype)
+    if y.size:
+        tasks, way = _walk(x, size, window, back, 1)
+        threads.run(_max_pool, tasks, head(x), head(y), head(winners), back, *way)
+    return y, winners

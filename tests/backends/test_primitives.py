@@ -1,0 +1,174 @@
+"""Each fast path against a naive float64 oracle, on random shapes and memory orders."""
+
+import naive
+import numpy as np
+import pytest
+from naive import assert_close
+
+from minicaffe.backends import rules
+from minicaffe.backends.cpu import convolution, strided
+from minicaffe.backends.cpu.ops import CpuOps
+from minicaffe.backends.ops import Gate, Window
+
+ops = CpuOps(np.dtype(np.float32))
+seeds = pytest.mark.parametrize("seed", range(25))
+
+
+def normal(rng, *shape):
+    """Random values in a random memory order."""
+    order = rng.permutation(len(shape)) if rng.random() < 0.7 else np.arange(len(shape))
+    return rng.standard_normal([shape[i] for i in order], np.float32).transpose(np.argsort(order))
+
+
+def draw(rng, low, high, count):
+    return tuple(map(int, rng.integers(low, high + 1, count)))
+
+
+def check_convolution(rng, images, inputs, outputs, groups, size, window):
+    x = normal(rng, images, groups * inputs, *size)
+    w = rng.standard_normal((groups * outputs, inputs, *window.kernel), np.float32)
+    dy, bias = normal(rng, images, len(w), *window.positions(size)), normal(rng, len(w))
+    y, dx, dw = naive.convolution(x, w, dy, window, groups)
+    cache = {}
+    assert_close(ops.convolve(x, w, window, groups, cache), y, 2e-5)
+    y += bias.reshape(-1, *[1] * len(size))
+    assert_close(ops.convolve(x, w, window, groups, cache, bias, 0.25), np.maximum(y, 0.25 * y), 2e-5)
+    assert_close(ops.convolve_input_grad(dy, w, size, window, groups, cache), dx, 2e-5)
+    assert_close(ops.convolve_weight_grad(x, dy, window, groups), dw, 2e-5)
+
+
+def random_window(rng, rank):
+    window = Window(
+        draw(rng, 1, 4, rank), draw(rng, 1, 3, rank), draw(rng, 0, 3, rank), draw(rng, 1, 2, rank)
+    )
+    return tuple(e + int(rng.integers(0, 24 // rank)) for e in window.extent), window
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_convolution_of_any_rank(seed):
+    rng = np.random.default_rng(seed)
+    counts = *draw(rng, 1, 3, 1), *draw(rng, 1, 70, 2), *draw(rng, 1, 2, 1)
+    check_convolution(rng, *counts, *random_window(rng, (1, 2, 2, 3)[seed % 4]))
+
+
+@seeds
+def test_pointwise_convolution(seed):
+    rng = np.random.default_rng(seed)
+    window = Window((1, 1), draw(rng, 1, 2, 1) * 2, (0, 0), (1, 1))
+    check_convolution(rng, 3, *draw(rng, 20, 300, 2), 1, draw(rng, 1, 30, 2), window)
+
+
+@seeds
+def test_depthwise_convolution(seed):
+    rng = np.random.default_rng(seed)
+    check_convolution(rng, 2, 1, 1, *draw(rng, 2, 70, 1), *random_window(rng, 2))
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("r, m", [(r, m) for r, tiles in convolution.TILES.items() for m in tiles])
+def test_winograd(r, m, seed, monkeypatch):
+    rng = np.random.default_rng([seed, r, m])
+    monkeypatch.setattr(convolution, "choose_tile", lambda *_: m)
+    stride, groups = ((1, 1), (1, 2), (3, 1))[seed % 3]
+    kernel = r * stride - int(rng.integers(stride))
+    window = Window((kernel,) * 2, (stride,) * 2, draw(rng, 0, kernel, 2), (1, 1))
+    inputs, outputs = draw(rng, 16, 50, 2)
+    check_convolution(rng, 2, inputs // stride, outputs, groups, draw(rng, kernel, kernel + 20, 2), window)
+
+
+def test_winograd_in_several_chunks():
+    window, size = Window((3, 3), (1, 1), (1, 1), (1, 1)), (90, 101)
+    assert convolution.choose_tile(3, size, window, 64, 48, 1)
+    check_convolution(np.random.default_rng(0), 3, 64, 48, 1, size, window)
+
+
+@seeds
+def test_matmul(seed):
+    rng = np.random.default_rng(seed)
+    m, k, n = (int(2 ** rng.uniform(0, 11)) for _ in range(3))
+    a, b, bias = normal(rng, m, k), normal(rng, k, n), normal(rng, n)
+    wanted = a.astype(np.float64) @ b
+    assert_close(ops.matmul(a, b), wanted, 1e-5)
+    assert_close(ops.matmul(a, b, bias, 0.0), np.maximum(wanted + bias, 0), 1e-5)
+
+
+@seeds
+def test_copy_between_memory_orders(seed):
+    rng = np.random.default_rng(seed)
+    shape = draw(rng, 1, (20000, 300, 50, 20, 11)[seed % 5], seed % 5 + 1)
+    source, target = normal(rng, *shape)[::-1], normal(rng, *shape)
+    strided.copy(target, source)
+    assert np.array_equal(target, source)
+
+
+@seeds
+def test_pooling(seed):
+    rng = np.random.default_rng(seed)
+    kernel = draw(rng, 1, 4, 2)
+    window = Window(kernel, draw(rng, 1, 3, 2), tuple(int(rng.integers(k)) for k in kernel), (1, 1))
+    x = normal(rng, 2, *draw(rng, 1, 40, 1), *draw(rng, 4, 9, 2)).round()  # with ties
+    size = window.positions(x.shape[2:])
+    dy = normal(rng, *x.shape[:2], *size)
+    y, winners = ops.max_pool(x, window, size)
+    for found, wanted in zip(
+        (y, ops.max_pool_grad(dy, winners, window, x.shape[2:])), naive.pooling(x, dy, window)
+    ):
+        assert_close(found, wanted, 1e-6)
+    factors = rng.random(size) if seed % 2 else np.full(size, 0.25)
+    found = ops.sum_pool(x, window, factors), ops.sum_pool_grad(dy, window, factors, x.shape[2:])
+    for one, wanted in zip(found, naive.pooling(x, dy, window, factors)):
+        assert_close(one, wanted, 1e-6)
+
+
+@seeds
+def test_lrn(seed):
+    rng = np.random.default_rng(seed)
+    shape = (2, *draw(rng, 1, 100, 1), *draw(rng, 1, 12, 2))
+    x, dy = normal(rng, *shape), normal(rng, *shape)
+    settings = (2 * int(rng.integers(5)) + 1, 0.3, (0.75, 0.6)[seed % 2], 1.5)
+    y, dx = naive.lrn(x, dy, *settings)
+    assert_close(ops.lrn(x, *settings), y, 1e-6)
+    assert_close(ops.lrn_grad(dy, x, *settings), dx, 1e-6)
+
+
+@seeds
+def test_channel_arithmetic(seed):
+    rng = np.random.default_rng(seed)
+    shape = (3, *draw(rng, 1, 90, 1), *draw(rng, 2, 25, seed % 4))
+    x, dy = normal(rng, *shape), normal(rng, *shape)
+    a, b, c, d, e = (normal(rng, shape[1]) for _ in range(5))
+    others = (0, *range(2, x.ndim))
+
+    def spread(v):
+        return v.reshape(-1, *[1] * (x.ndim - 2)).astype(np.float64)
+
+    z = spread(d) * x + spread(e)
+    dz, gate = np.where(z > 0, dy, 0.5 * dy), Gate(d, e, 0.5)
+    assert_close(ops.affine(x, d, e, 0.5), np.maximum(z, 0.5 * z), 1e-6)
+    assert_close(ops.affine_grad(dy, x, a, b, c, gate), spread(a) * dz + spread(b) * x + spread(c), 1e-6)
+    assert_close(
+        ops.affine_grad_sums(dy, x, a, gate), [dz.sum(others), (dz * (x - spread(a))).sum(others)], 1e-5
+    )
+    assert_close(ops.channel_sum(x), x.sum(others, np.float64), 1e-5)
+    assert_close(ops.add(x, dy, 0.0), np.maximum(x + dy, 0), 1e-6)
+    assert_close(ops.rectify_grad(dy, x, 0.5), np.where(x > 0, dy, 0.5 * dy), 1e-6)
+    far = x + 1000  # where a one-pass variance round zero would fail
+    mean, variance = ops.moments(far)
+    assert_close(mean, far.mean(others, np.float64), 1e-6)
+    assert_close(variance, far.var(others, np.float64), 1e-5)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("rule", rules.HISTORY_LENGTH)
+def test_update_kernel_follows_the_rule(rule, fused):
+    rng = np.random.default_rng(rule)
+    rows, depth, columns = *draw(rng, 200, 300, 1), *draw(rng, 1, 200, 1), *draw(rng, 400, 900, 1)
+    a, b, w = normal(rng, rows, depth), normal(rng, depth, columns), normal(rng, rows, columns).copy()
+    history = [rng.random(w.shape, np.float32) for _ in range(rules.HISTORY_LENGTH[rule])]
+    settings = rules.Update(rule, rule % 2 == 1, 0.5, 0.1, 0.3, 0.9, 0.95, 1e-3)
+    change, *new_history = rules.step(settings, w, a.astype(np.float64) @ b, history[0], history[-1])
+    wanted = [w - change, change, *new_history[: len(history)]]
+    gradient = ops.weight_grad(a, b) if fused else ops.matmul(a, b)
+    assert isinstance(gradient, np.ndarray) != fused
+    w, change, history = ops.update(settings, w, gradient, history)
+    assert_close([w, change, *history], wanted, 1e-5)
