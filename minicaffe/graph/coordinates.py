@@ -44,9 +44,9 @@ def window_of(spec: LayerParameter) -> tuple[int, np.ndarray, np.ndarray, np.nda
     def read(name: str, field: str, default: int) -> np.ndarray:
         if settings.HasField(f"{name}_h") or settings.HasField(f"{name}_w"):
             return np.array([getattr(settings, f"{name}_h"), getattr(settings, f"{name}_w")])
-        return np.array(getattr(settings, field) or default, ndmin=1)
+        return np.array(getattr(settings, field) or default, int, ndmin=1)
 
-    dilation = np.array(1 if pools else settings.dilation or 1)
+    dilation = np.array(1 if pools else settings.dilation or 1, int)
     extent = dilation * (read("kernel", "kernel_size", 1) - 1) + 1
     return 1 if pools else settings.axis, read("stride", "stride", 1), extent, read("pad", "pad", 0)
 
@@ -56,7 +56,7 @@ def layer_map(spec: LayerParameter, offsets: Sequence[int] | None = None) -> Coo
     if spec.type in PASS_THROUGH or (spec.type == "Concat" and spec.concat_param.axis in (0, 1)):
         return CoordMap()
     if spec.type == "Crop":
-        shift = -np.array(offsets or spec.crop_param.offset or 0, ndmin=1)
+        shift = -np.array(offsets or spec.crop_param.offset or 0, int, ndmin=1)
         return CoordMap(spec.crop_param.axis - 1, 1, shift)
     if spec.type in (*CONVOLUTIONS, "Deconvolution", "Pooling") and not spec.pooling_param.global_pooling:
         axis, stride, extent, pad = window_of(spec)
