@@ -1,6 +1,6 @@
 """Caffe in Python: read a prototxt, run the net, train it.
 
-`import caffe` gives this same module. Each name is imported on first use, so that the command line starts fast.
+`import caffe` gives this same module. Names are imported on first use, so that commands start fast.
 """
 
 import importlib
@@ -27,12 +27,13 @@ _HOMES = {
         "net_spec": "NetSpec params to_proto",
         "ranks": "NCCL has_nccl set_multiprocess set_solver_count set_solver_rank solver_count solver_rank",
         "seeds": "set_random_seed",
-        "solver": "AdaDeltaSolver AdaGradSolver AdamSolver NesterovSolver RMSPropSolver SGDSolver Solver get_solver",
+        "solver": "AdaDeltaSolver AdaGradSolver AdamSolver NesterovSolver RMSPropSolver SGDSolver "
+        "Solver get_solver",
         "timer": "Timer",
     }.items()
     for name in names.split()
 }
-_SUBMODULES = ["classifier", "detector", "io", "layers", "log", "net_spec", "proto", "pycaffe"]
+_SUBMODULES = ["classifier", "detector", "io", "layers", "log", "net_spec", "proto"]
 
 __all__ = ["TEST", "TRAIN", *_HOMES, *_SUBMODULES]
 

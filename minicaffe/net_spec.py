@@ -17,8 +17,11 @@ from minicaffe.proto import caffe_pb2
 @functools.cache
 def param_name_dict() -> dict[str, str]:
     """For each layer type with a message of its own, that field's name less `_param`."""
-    fields = [f for f in caffe_pb2.LayerParameter.DESCRIPTOR.fields if f.name.endswith("_param")]
-    return {f.message_type.name.removesuffix("Parameter"): f.name.removesuffix("_param") for f in fields}
+    return {
+        field.message_type.name.removesuffix("Parameter"): field.name.removesuffix("_param")
+        for field in caffe_pb2.LayerParameter.DESCRIPTOR.fields
+        if field.message_type and field.name.endswith("_param")
+    }
 
 
 def assign_proto(proto: Message, name: str, val: Any) -> None:
@@ -174,7 +177,7 @@ class _UnknownTop(KeyError, AttributeError):
 
 
 class Layers:
-    """`layers.AnyType(*bottoms, **settings)` gives the layer's top, a tuple of `ntop` of them, or the layer."""
+    """`layers.AnyType(*bottoms, **settings)` gives one top, a tuple of `ntop`, or for none the layer."""
 
     def __getattr__(self, type_name: str) -> Callable[..., Any]:
         if type_name.startswith("_"):
