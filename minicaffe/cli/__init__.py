@@ -23,6 +23,11 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     # Using and inspecting a net
 
     # Data
+    "convert-imageset": (),
+    "convert-mnist": ("convert_mnist_data",),
+    "convert-cifar": ("convert_cifar_data",),
+    "compute-image-mean": (),
+    "extract-features": (),
 
     # Files
     "upgrade": ("upgrade_net_proto_text", "upgrade_net_proto_binary", "upgrade_solver_proto_text"),

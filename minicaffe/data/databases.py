@@ -103,7 +103,7 @@ class Database(ABC):
 
     def _chunk(self, key: bytes) -> tuple[list[bytes], bytes | None]:
         """Some records from `key` on, and the key after them."""
-        count = max(1, READ_AHEAD // self._record_size)
+        count = self.chunk_length
         with self._scanning() as scan:
             pairs = list(islice(scan(key, True), count + 1))
         if not pairs:
@@ -111,8 +111,8 @@ class Database(ABC):
         return [record for _, record in pairs[:count]], pairs[count][0] if len(pairs) > count else None
 
     @cached_property
-    def _record_size(self) -> int:
-        return max(len(self.first()[1]), 256)
+    def chunk_length(self) -> int:
+        return max(1, READ_AHEAD // max(len(self.first()[1]), 256))
 
     def _seek(self, scan: Scan, number: int) -> tuple[bytes, bytes]:
         _, stride, marks = self._index

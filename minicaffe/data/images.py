@@ -152,8 +152,8 @@ def is_image_shape(shape: Shape) -> bool:
 def fit(images: np.ndarray, shape: Shape) -> np.ndarray:
     """Make each image an item of `shape`. The images are the last three axes.
 
-    An image's shape is met by resizing. Any other takes the pixels in order: as they are if they are as
-    many, and otherwise those of the smallest grey square that has enough.
+    An image's shape is met by resizing. Any other takes the pixels in order: in colour or grey if
+    that makes as many, and otherwise those of the smallest grey square that has enough.
     """
     batch, own, count = images.shape[:-3], images.shape[-3:], math.prod(shape)
     if own == shape:
@@ -167,6 +167,8 @@ def fit(images: np.ndarray, shape: Shape) -> np.ndarray:
         images = images if own[0] == 1 else with_channels(images, shape[0])
         return with_channels(resize(images, *shape[1:]), shape[0])
     if math.prod(own) != count:
-        side = math.isqrt(count - 1) + 1
-        images = resize(with_channels(images, 1), side, side)
+        images = with_channels(images, 1)
+        if math.prod(own[1:]) != count:
+            side = math.isqrt(count - 1) + 1
+            images = resize(images, side, side)
     return images.reshape(*batch, -1)[..., :count].reshape(batch + shape)

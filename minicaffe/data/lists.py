@@ -57,7 +57,7 @@ class ImageList:
                 (self.entries if match else bare).append(Entry(name, int(match[2]) if match else 0, number))
         if self.entries and bare:
             cure = "write the image's path, a space, and its class as a whole number"
-            raise CaffeError("this line has no label", position=self._position(bare[0]), help=cure)
+            raise CaffeError("this line has no label", position=self.position(bare[0]), help=cure)
         self.labelled = not bare
         self.entries += bare
         if not self.entries:
@@ -72,7 +72,7 @@ class ImageList:
             tried = " and ".join(dict.fromkeys(map(quoted, self.folders)))
             cure = f"looked in {tried}" if self.labelled else "a line is a path, a space and a whole number"
             message = f"cannot find the image {quoted(self.root + entry.name)}"
-            raise MissingData(message, position=self._position(entry), help=cure)
+            raise MissingData(message, position=self.position(entry), help=cure)
         return found
 
     def load(self, entry: Entry, channels: int) -> np.ndarray:
@@ -84,10 +84,10 @@ class ImageList:
         try:
             yield
         except CaffeError as error:
-            error.position = self._position(entry)
+            error.position = self.position(entry)
             raise
 
-    def _position(self, entry: Entry) -> Position:
+    def position(self, entry: Entry) -> Position:
         return Position(str(self.path), entry.line, 1, len(entry.name), entry.name)
 
 

@@ -111,7 +111,10 @@ class Transform:
                     message = (
                         f"one batch holds items of {shape_text(items[0].shape)} and of {shape_text(own)}"
                     )
-                    raise CaffeError(message, help="resize or crop them to one size, or use batch_size: 1")
+                    cure = "resize or crop them to one size, or use batch_size: 1"
+                    if own[0] != shape[0]:
+                        cure = "set force_color or force_gray in transform_param"
+                    raise CaffeError(message, help=cure)
             window = self._window(item.shape, down, across)
             if self.mirror and flip < 0.5:
                 target = target[..., ::-1]

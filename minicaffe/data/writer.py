@@ -13,20 +13,23 @@ from minicaffe.errors import CaffeError, printable, quoted
 from minicaffe.formats.paths import PARTIAL, reporting, sync_folder
 from minicaffe.proto.caffe_pb2 import Datum
 
-BACKENDS = ("lmdb", "leveldb")
 COMMIT_SIZE = 4 << 20  # bytes
 LONGEST_KEY = 511  # LMDB's limit. Keys only set the order, which their leading number settles.
 
 Commit = Callable[[list[tuple[bytes, bytes]]], None]
 
 
-@contextmanager
-def new_database(path: Path, backend: str) -> Iterator[Callable[[str, Datum], None]]:
-    """Gives `put(key, datum)`. The database appears at `path` once it is whole, and never replaces one."""
+def refuse_existing(path: Path) -> None:
     if os.path.lexists(path):
         raise CaffeError(
             f"{quoted(path)} already exists", help="remove it, or give the new database another name"
         )
+
+
+@contextmanager
+def new_database(path: Path, backend: str) -> Iterator[Callable[[str, Datum], None]]:
+    """Gives `put(key, datum)`. The database appears at `path` once it is whole, and never replaces one."""
+    refuse_existing(path)
     partial = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}{PARTIAL}")
     pending: list[tuple[bytes, bytes]] = []
     size = 0

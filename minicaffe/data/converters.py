@@ -1,0 +1,122 @@
+"""The records that the conversion tools write, and a database's mean image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from minicaffe.backends.ops import Shape
+from minicaffe.data import datums, images
+from minicaffe.data.datasets import Arrays
+from minicaffe.data.lists import Entry, ImageList
+from minicaffe.data.order import Order
+from minicaffe.data.prefetch import parallel_map
+from minicaffe.errors import CaffeError, quoted, shape_text
+from minicaffe.formats.paths import reporting
+from minicaffe.proto.caffe_pb2 import Datum
+
+Record = tuple[str, Datum]
+
+CIFAR_ITEM = (3, 32, 32)
+CIFAR_FILES = {"train": [f"data_batch_{n}.bin" for n in range(1, 6)], "test": ["test_batch.bin"]}
+_GROUP = 64  # items handled at once
+
+
+@dataclass
+class ImageSet:
+    """The listed images as records. Those that cannot be read are left out, and noted in `failures`."""
+
+    listing: ImageList
+    channels: int = 3
+    size: Shape | None = None
+    shuffle: bool = False
+    check_size: bool = False
+    encoded: bool = False
+    suffix: str = ""  # of the format to encode in, if not each file's own
+    failures: list[CaffeError] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Record]:
+        count, first = len(self.listing), None
+        order = Order(count, self.shuffle, seed=0)
+        for start in range(0, count, _GROUP):
+            entries = [self.listing.entries[i] for i in order.take(start, min(_GROUP, count - start))]
+            for number, (entry, made) in enumerate(zip(entries, parallel_map(self._attempt, entries)), start):
+                if isinstance(made, CaffeError):
+                    self.failures.append(made)
+                    continue
+                datum, shape = made
+                first = first or shape
+                if self.check_size and shape != first:
+                    message = f"this image is {shape_text(shape)}, but the first is {shape_text(first)}"
+                    cure = "give --resize-height and --resize-width"
+                    raise CaffeError(message, position=self.listing.position(entry), help=cure)
+                yield f"{number:08d}_{entry.name}", datum
+        if first is None:  # the root is wrong, most likely, and an empty database would be in the way
+            raise self.failures[0]
+
+    def _attempt(self, entry: Entry) -> tuple[Datum, Shape] | CaffeError:
+        try:
+            pixels = self.listing.load(entry, self.channels)
+        except CaffeError as error:
+            return error.with_traceback(None)
+        pixels = images.resize(pixels, *self.size) if self.size else pixels
+        if not self.encoded:
+            return datums.from_array(pixels, entry.label), pixels.shape
+        file = self.listing.file(entry)
+        own = file.suffix.lower()
+        suffix = self.suffix or (own if own in images.FORMATS else ".png")
+        content = file.read_bytes()
+        changed = self.size or images.FORMATS[suffix] != images.FORMATS.get(own)
+        if changed or (self.channels == 1 and len(images.decode(content, None)) > 1):
+            content = images.encode(pixels, suffix)
+        return Datum(data=content, label=entry.label, encoded=True), pixels.shape
+
+
+def idx_records(dataset: Arrays) -> Iterator[Record]:
+    item, label = (column.shape[1:] for column in dataset.columns)
+    if len(item) != 3 or label:
+        cure = "give the file of images first, then the file of labels"
+        raise CaffeError(
+            f"{quoted(dataset.columns[0].path)} and its partner are not images and labels", help=cure
+        )
+    for start in range(0, len(dataset), _GROUP):
+        numbers = np.arange(start, min(start + _GROUP, len(dataset)))
+        for number, pixels, value in zip(numbers, *dataset.read(numbers, [item, ()])):
+            yield f"{number:08d}", datums.from_array(pixels, int(value))
+
+
+def cifar_rows(folder: Path, split: str) -> np.ndarray:
+    """One split of CIFAR-10's binary version: each row is a label, then planes of red, green and blue."""
+    parts = []
+    for path in (folder / name for name in CIFAR_FILES[split]):
+        with reporting("read", path):
+            content = np.fromfile(path, np.uint8)
+        if not content.size or content.size % 3073:
+            cure = "download the binary version, cifar-10-binary.tar.gz"
+            raise CaffeError(f"{quoted(path)} is cut short, or is not a CIFAR-10 batch", help=cure)
+        parts.append(content.reshape(-1, 3073))
+    return np.concatenate(parts)
+
+
+def cifar_records(rows: np.ndarray) -> Iterator[Record]:
+    for number, row in enumerate(rows):
+        yield f"{number:05d}", datums.from_array(row[1:].reshape(CIFAR_ITEM), int(row[0]))
+
+
+def mean_image(chunks: Iterable[list[bytes]]) -> np.ndarray:
+    total, count = None, 0
+    for records in chunks:
+        items, _ = datums.unpack(records)
+        for batch in [items] if isinstance(items, np.ndarray) else [item[None] for item in items]:
+            total = np.zeros(batch.shape[1:]) if total is None else total
+            if batch.shape[1:] != total.shape:
+                sizes = " and ".join(map(shape_text, (total.shape, batch.shape[1:])))
+                message = f"records 0 and {count} differ in size: {sizes}"
+                raise CaffeError(message, help="convert the images with --resize-height and --resize-width")
+            total += batch.sum(0, np.float64)
+            count += len(batch)
+    assert total is not None  # an empty database is refused when it is read
+    return (total / count).astype(np.float32)
