@@ -49,7 +49,9 @@ def read_symbol(path: PathLike) -> Symbol:
     except json.JSONDecodeError as fault:
         where = Position(os.fspath(path), fault.lineno, fault.colno, 1, text.split("\n")[fault.lineno - 1])
         message = f"not an MXNet symbol file, which is JSON: {fault.msg.lower()}"
-        raise CaffeError(message, position=where, help="give the -symbol.json file first") from None
+        raise CaffeError(
+            message, position=where, help="give the -symbol.json file as MXNet wrote it"
+        ) from None
     except (KeyError, TypeError, ValueError, RecursionError) as fault:
         reason = f"it lacks {fault}" if isinstance(fault, KeyError) else fault
         raise CaffeError(f"{quoted(path)} is not an MXNet symbol file: {reason}") from None
@@ -65,7 +67,7 @@ def _node(node: Any, index: int) -> Node:
 def _output(entry: Any, limit: int) -> Output:
     node, which, *_ = entry
     if not (type(node) is type(which) is int and 0 <= node < limit and which >= 0):
-        raise ValueError(f"node {limit} reads a node that does not come before it")
+        raise ValueError(f"{entry!a:.40} does not name an output of an earlier node")
     return node, which
 
 
@@ -119,4 +121,5 @@ def _array(cursor: _Cursor) -> np.ndarray:
     values = np.frombuffer(cursor.take(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
     if code == _BFLOAT16:  # the upper half of a float32
         return (values.astype(np.uint32) << 16).view(np.float32)
-    return values.astype(np.float32, copy=False)
+    with np.errstate(all="ignore"):
+        return values.astype(np.float32, copy=False)

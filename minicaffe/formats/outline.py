@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -101,12 +102,17 @@ class Outline:
         """Every field in file order. Raises Unexpected where the text breaks the grammar or the schema."""
         return _Walk(self.text).message(self.descriptor, (), "")
 
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer("\n", self.text))]
+
     def position(self, start: int, end: int) -> Position:
-        first = self.text.rfind("\n", 0, start) + 1
+        number = bisect.bisect(self._line_starts, start)
+        first = self._line_starts[number - 1]
         stop = self.text.find("\n", start)
         line = self.text[first : stop if stop >= 0 else None].rstrip("\r")
         length = min(end, first + len(line)) - start
-        return Position(self.file, self.text.count("\n", 0, start) + 1, start - first + 1, length, line)
+        return Position(self.file, number, start - first + 1, length, line)
 
     @cached_property
     def _spans(self) -> dict[FieldPath, tuple[int, int]]:

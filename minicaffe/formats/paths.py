@@ -54,7 +54,7 @@ def read_text(path: PathLike, limit: int | None = None) -> str:
 
 def refuse_failed_download(path: PathLike, start: bytes) -> None:
     """Raise if a file that begins with `start` is one of the things that people get in place of a model."""
-    again = "the download failed: fetch the file again"
+    again = "if it was downloaded, fetch it again"
     if not start:
         raise CaffeError(f"{quoted(path)} is empty", help=again)
     if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")):

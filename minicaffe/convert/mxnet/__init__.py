@@ -48,7 +48,7 @@ def import_mxnet(
             f"{quoted(symbol_path)} uses operators with no Caffe form: {printable(', '.join(unknown))}"
         )
     variables = [node.name for node in nodes if node.op == "null"]
-    if arrays is not None and not any(variable in arrays for variable in variables):
+    if arrays and not any(variable in arrays for variable in variables):
         cure = (
             "use the pair that one checkpoint or one Gluon export() wrote; save_parameters() uses other names"
         )

@@ -113,7 +113,10 @@ class Call:
         return self.node.attrs[name] if self.has(name) else str(default)
 
     def flag(self, name: str, default: bool = False) -> bool:
-        return self.text(name, default).lower() in ("true", "1")
+        text = self.text(name, default).lower()
+        if text not in ("true", "1", "false", "0"):
+            raise ValueError(f"{name} must be True or False")
+        return text in ("true", "1")
 
     def real(self, name: str, default: float | None = None) -> float:
         return float(self.text(name, default))

@@ -157,6 +157,8 @@ def crop(call: Call) -> Value:
 @operator("Pad")
 def pad(call: Call) -> Value:
     x, mode = call.input(), call.text("mode")
+    if mode not in ("constant", "edge", "reflect"):
+        raise call.unsupported(f"mode {mode}")
     widths = call.sizes("pad_width", [0, 0] * len(x.shape))
     for axis, size in enumerate(x.shape):
         before, after = widths[2 * axis : 2 * axis + 2]
