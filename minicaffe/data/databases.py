@@ -15,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from minicaffe.data.order import MIXED_RUNS
 from minicaffe.errors import CaffeError, MissingData, printable, quoted
 from minicaffe.formats.paths import reporting
 
@@ -59,6 +60,7 @@ class Database(ABC):
         self._position = 0  # of the first record in `_ahead`, counting on through every pass
         self._ahead: list[bytes] = []
         self._next_key = b""  # where reading goes on after `_ahead`
+        self._runs: dict[int, list[bytes]] = {}
 
     @abstractmethod
     def _scanning(self) -> AbstractContextManager[Scan]: ...
@@ -85,7 +87,7 @@ class Database(ABC):
         if position != self._position:
             number = position % len(self)
             with self._scanning() as scan:
-                self._next_key = self._seek(scan, number)[0]
+                self._next_key = self._key(scan, number)
             self._position, self._ahead = position, []
         while len(self._ahead) < count:
             records, key = self._chunk(self._next_key)
@@ -97,9 +99,18 @@ class Database(ABC):
         return records
 
     def pick(self, numbers: Sequence[int]) -> list[bytes]:
-        len(self)  # indexing scans too, so it must come first
-        with self._scanning() as scan:
-            return [self._seek(scan, number)[1] for number in numbers]
+        """Those records. Small ones are read a run at a time, and the latest runs are kept."""
+        length, runs = self.run_length, self._runs
+        if missing := sorted({number // length for number in numbers if number // length not in runs}):
+            len(self)  # indexing scans too, so it must come first
+            with self._scanning() as scan:
+                for run in missing:
+                    pairs = scan(self._key(scan, run * length), True)
+                    runs[run] = [record for _, record in islice(pairs, length)]
+        records = [runs[number // length][number % length] for number in numbers]
+        for run in list(islice(runs, max(0, len(runs) - (3 * MIXED_RUNS if length > 1 else 0)))):
+            del runs[run]
+        return records
 
     def _chunk(self, key: bytes) -> tuple[list[bytes], bytes | None]:
         """Some records from `key` on, and the key after them."""
@@ -114,12 +125,14 @@ class Database(ABC):
     def chunk_length(self) -> int:
         return max(1, READ_AHEAD // max(len(self.first()[1]), 256))
 
-    def _seek(self, scan: Scan, number: int) -> tuple[bytes, bytes]:
+    @cached_property
+    def run_length(self) -> int:
+        return max(1, self.chunk_length // 64)
+
+    def _key(self, scan: Scan, number: int) -> bytes:
         _, stride, marks = self._index
         key = marks[number // stride]
-        if number % stride:
-            key = next(islice(scan(key, False), number % stride, None))
-        return next(scan(key, True))
+        return next(islice(scan(key, False), number % stride, None)) if number % stride else key
 
     @cached_property
     def _index(self) -> tuple[int, int, list[bytes]]:

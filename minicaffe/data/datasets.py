@@ -37,6 +37,7 @@ class Dataset(ABC):
 
     names: Sequence[str] = ()  # of the classes
     holds_pixels = True  # the first column is images of bytes
+    run = 1  # how many neighbours are best read together
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -217,6 +218,7 @@ class Records(Labelled):
         self.database = open_database(path)
         self.first = datums.unpack([self.database.first()[1]])[0][0]
         self.holds_pixels = self.first.dtype == np.uint8
+        self.run = self.database.run_length
 
     def __len__(self) -> int:
         return len(self.database)

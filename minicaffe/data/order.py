@@ -7,16 +7,22 @@ import numpy as np
 # What a stream of random numbers is for.
 BATCH, EPOCH, ROWS, SKIP = range(4)
 
+MIXED_RUNS = 512  # at most this many are being fed at one time
+
 
 def generator(seed: int, purpose: int, *place: int) -> np.random.Generator:
     return np.random.default_rng([seed, purpose, *place])
 
 
 class Order:
-    """An endless sequence of passes over `count` items, each in a new order if `shuffle` is set."""
+    """An endless sequence of passes over `count` items, each in a new order if `shuffle` is set.
 
-    def __init__(self, count: int, shuffle: bool, seed: int) -> None:
-        self.count, self.shuffle, self.seed = count, shuffle, seed
+    For a store that is slow to seek in, `run` neighbours travel together, and are mixed with the items of
+    other runs from all over it.
+    """
+
+    def __init__(self, count: int, shuffle: bool, seed: int, run: int = 1) -> None:
+        self.count, self.shuffle, self.seed, self.run = count, shuffle, seed, run
         self._epoch = -1
         self._permutation = np.empty(0, np.uint32)
 
@@ -32,7 +38,13 @@ class Order:
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         if epoch != self._epoch:
-            self._permutation = np.arange(self.count, dtype=np.uint32)
-            generator(self.seed, EPOCH, epoch).shuffle(self._permutation)
-            self._epoch = epoch
+            random = generator(self.seed, EPOCH, epoch)
+            items = np.arange(0, self.count, self.run, dtype=np.uint32)
+            random.shuffle(items)
+            if self.run > 1:
+                items = (items[:, None] + np.arange(self.run, dtype=np.uint32)).ravel()
+                items = items[items < self.count]
+                for part in np.array_split(items, -(-self.count // (MIXED_RUNS * self.run))):
+                    random.shuffle(part)
+            self._epoch, self._permutation = epoch, items
         return self._permutation

@@ -271,7 +271,7 @@ class Feed(Transformed):
     @cached_property
     def order(self) -> Order:
         count = len(self.dataset if self.chosen is None else self.chosen)
-        return Order(count, self.param.shuffle, self.context.seed)
+        return Order(count, self.param.shuffle, self.context.seed, self.dataset.run)
 
     def stored_shape(self) -> Shape:
         return self.columns[0]

@@ -90,6 +90,15 @@ def test_every_store_feeds_the_same_batches(make, small, monkeypatch):
     assert len(orders) > 2
 
 
+def test_a_large_database_that_is_sorted_by_class_is_mixed_in_every_batch():
+    items = (np.arange(100_000)[:, None] >> np.array([0, 8, 16])).astype(np.uint8).reshape(-1, 3, 1, 1)
+    layer = fed(write_database("db", raw_records(items, np.arange(100_000) // 10_000)), TRAIN, size=1000)
+    items, labels = map(np.stack, zip(*(batch(layer, number) for number in range(100))))
+    numbers = np.rint(items.reshape(-1, 3) * 255) @ [1, 1 << 8, 1 << 16]
+    assert (np.sort(numbers) == np.arange(100_000)).all() and (numbers // 10_000 == labels.ravel()).all()
+    assert min(np.bincount(each.astype(int), minlength=10).min() for each in labels) > 40
+
+
 def test_the_sample_is_the_start_of_fashion_mnist():
     assert feed.has_test_split(None)
     assert feed.describe(None)[:3] == (4000, (1, 28, 28), 10) and feed.describe(None, TEST).items == 1000
