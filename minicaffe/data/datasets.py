@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,20 @@ class Dataset(ABC):
     @abstractmethod
     def read(self, numbers: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
         """Those items, of the first columns, in those shapes."""
+
+    def origin(self) -> dict[str, Any]:
+        """How an image file would have become one of these items: fields of `Preprocessing`."""
+        return {}
+
+
+def spread(count: int) -> range:
+    """A few numbers from all over `range(count)`."""
+    return range(0, count, -(-count // 16))
+
+
+def common_size(some: Iterable[np.ndarray]) -> Shape | None:
+    sizes = {image.shape[1:] for image in some}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def open_dataset(path: Path, phase: int, tops: Sequence[str], names: Sequence[str] = ()) -> Dataset:
@@ -195,6 +210,12 @@ class Arrays(Dataset):
             return np.empty(0)
         return self.columns[1].take(np.arange(self.count)).ravel()
 
+    def origin(self) -> dict[str, Any]:
+        shape = self.shapes[0]
+        if not self.holds_pixels or len(shape) != 3 or shape[0] not in (1, 3):
+            return {"trained_on": "numbers"}
+        return {"channels": shape[0], "size": shape[1:], "order": None}
+
     def read(self, numbers: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
         batches = [column.take(numbers) for column in self.columns[: len(shapes)]]
         if self.resizable and batches[0].ndim == 4:
@@ -214,9 +235,10 @@ class Labelled(Dataset):
 
 
 class Records(Labelled):
-    def __init__(self, path: Path) -> None:
-        self.database = open_database(path)
-        self.first = datums.unpack([self.database.first()[1]])[0][0]
+    def __init__(self, path: Path, channels: int | None = None) -> None:
+        self.database, self.channels = open_database(path), channels
+        self.first_key, record = self.database.first()
+        self.first = datums.unpack([record], channels)[0][0]
         self.holds_pixels = self.first.dtype == np.uint8
         self.run = self.database.run_length
 
@@ -231,6 +253,19 @@ class Records(Labelled):
         return np.fromiter(
             (d.label for chunk in self.database.chunks() for d in datums.parse(chunk)), np.int32
         )
+
+    def origin(self) -> dict[str, Any]:
+        channels = len(self.first)
+        if not self.holds_pixels or channels not in (1, 3, 4):
+            return {"trained_on": "numbers"}
+        # BGR is Caffe's rule, and its CIFAR converter, known by its keys, is the exception.
+        is_cifar = self.first.shape == (3, 32, 32) and self.first_key == b"00000"
+        size = common_size(datums.unpack(self.database.read_on(0, 16), self.channels)[0])
+        return {
+            "channels": None if channels == 4 else channels,
+            "size": size,
+            "order": "RGB" if is_cifar else "BGR",
+        }
 
     def _read(self, numbers: list[int], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         def fitted(batch: np.ndarray) -> np.ndarray:
@@ -260,7 +295,7 @@ class ImageFiles(Labelled):
         """The first image's size, shrunk if it is large; grey if a spread of the images all are."""
         height, width = self.load(0).shape[1:]
         shrink = min(1, LONGEST_SIDE / max(height, width))
-        some = map(self.load, range(0, len(self), -(-len(self) // 16)))
+        some = map(self.load, spread(len(self)))
         channels = 1 if all((image == image[0]).all() for image in some) else 3
         return [(channels, math.ceil(height * shrink), math.ceil(width * shrink)), ()]
 

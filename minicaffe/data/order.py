@@ -42,7 +42,7 @@ class Order:
             items = np.arange(0, self.count, self.run, dtype=np.uint32)
             random.shuffle(items)
             if self.run > 1:
-                items = (items[:, None] + np.arange(self.run, dtype=np.uint32)).ravel()
+                items = np.add.outer(items, np.arange(self.run, dtype=np.uint32)).ravel()
                 items = items[items < self.count]
                 for part in np.array_split(items, -(-self.count // (MIXED_RUNS * self.run))):
                     random.shuffle(part)

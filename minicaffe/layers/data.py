@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +14,15 @@ from minicaffe import ranks
 from minicaffe.backends.ops import Shape
 from minicaffe.data import datums, feed, images, windows
 from minicaffe.data.databases import Database, open_database
-from minicaffe.data.datasets import SAMPLE, Dataset, open_dataset
+from minicaffe.data.datasets import SAMPLE, Dataset, Records, common_size, open_dataset, spread
 from minicaffe.data.lists import ImageList, locate
 from minicaffe.data.order import BATCH, SKIP, Order, generator
 from minicaffe.data.prefetch import Prefetcher, parallel_map
+from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.data.transform import Transform
 from minicaffe.errors import CaffeError
 from minicaffe.formats.paths import resolve
-from minicaffe.layers.base import MANY, Run, Source
+from minicaffe.layers.base import MANY, Layer, Run, Source
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import TEST, TRAIN
 
@@ -93,6 +94,22 @@ class Transformed(Stored):
             self.warn("transform_param.mirror", message, "set mirror only in the TRAIN layer")
         self.transform = Transform(wanted, self.phase == TRAIN, self.context.folder, self.context.seed)
 
+    def preprocessing(self) -> Preprocessing:
+        """What must be done to a new image for it to match this layer's first top in TEST."""
+        raise NotImplementedError
+
+    def _steps(self, **steps: Any) -> Preprocessing:
+        own = {"crop": self.transform.crop, "mean": self.transform.mean, "scale": float(self.transform.scale)}
+        return Preprocessing(**{"trained_on": "pixels", **own, **steps})
+
+
+def preprocessing_of(layers: Iterable[Layer], blob: str) -> Preprocessing:
+    """Of the layer that gives `blob`. Only a layer that transforms images can tell anything."""
+    for layer in layers:
+        if isinstance(layer, Transformed) and layer.spec.top[0] == blob:
+            return layer.preprocessing()
+    return Preprocessing(trained_on="numbers")
+
 
 @register("Data")
 class Data(Transformed):
@@ -112,13 +129,12 @@ class Data(Transformed):
     def database(self) -> Database:
         return open_database(self.source())
 
-    def stored_shape(self) -> Shape:
-        """Of the first record, before it is transformed."""
-        items, _ = datums.unpack([self.database.first()[1]], self.transform.decoded_channels)
-        return items[0].shape
-
     def item_shapes(self) -> list[Shape]:
-        return [self.transform.shape(self.stored_shape()), ()]
+        items, _ = datums.unpack([self.database.first()[1]], self.transform.decoded_channels)
+        return [self.transform.shape(items[0].shape), ()]
+
+    def preprocessing(self) -> Preprocessing:
+        return self._steps(**Records(self.source(), self.transform.decoded_channels).origin())
 
     def batch(self, number: int) -> list[np.ndarray]:
         span = self.batch_size * self.ranks
@@ -153,11 +169,12 @@ class ImageData(Transformed):
         size = self.param.new_height, self.param.new_width
         return images.resize(image, *size) if size[0] else image
 
-    def stored_shape(self) -> Shape:
-        return self.load(0).shape
-
     def item_shapes(self) -> list[Shape]:
-        return [self.transform.shape(self.stored_shape()), ()]
+        return [self.transform.shape(self.load(0).shape), ()]
+
+    def preprocessing(self) -> Preprocessing:
+        size = common_size(self.load(index) for index in spread(len(self.listing)))
+        return self._steps(channels=3 if self.param.is_color else 1, size=size)
 
     def batch(self, number: int) -> list[np.ndarray]:
         chosen = self.order.take(self.skip + number * self.batch_size, self.batch_size).tolist()
@@ -214,6 +231,10 @@ class WindowData(Transformed):
 
     def item_shapes(self) -> list[Shape]:
         return [self.transform.shape((self.listed.channels, self.transform.crop, self.transform.crop)), ()]
+
+    def preprocessing(self) -> Preprocessing:
+        size = self.transform.crop, self.transform.crop
+        return self._steps(channels=self.listed.channels, size=size, scale=self.param.scale)
 
     def batch(self, number: int) -> list[np.ndarray]:
         random = generator(self.context.seed, BATCH, number)
@@ -273,11 +294,13 @@ class Feed(Transformed):
         count = len(self.dataset if self.chosen is None else self.chosen)
         return Order(count, self.param.shuffle, self.context.seed, self.dataset.run)
 
-    def stored_shape(self) -> Shape:
-        return self.columns[0]
-
     def item_shapes(self) -> list[Shape]:
         return [self.transform.shape(self.columns[0]), *self.columns[1:]]
+
+    def preprocessing(self) -> Preprocessing:
+        return self._steps(
+            shape=self.columns[0], classes=tuple(self.param.class_name), **self.dataset.origin()
+        )
 
     def batch(self, number: int) -> list[np.ndarray]:
         numbers = self.order.take(number * self.batch_size, self.batch_size)
