@@ -1,0 +1,37 @@
+"""Draw loss, accuracy and learning rate from training logs, minicaffe's or Caffe's.
+
+example:
+  minicaffe plot runs/lenet runs/cifar caffe.log -o curves.png
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+from minicaffe.errors import printable
+from minicaffe.training.folder import RunFolder
+from minicaffe.training.logs import read_curves
+from minicaffe.training.plot import save_plot
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="a log file, or a run's folder")
+    what = "a .png, .svg or .pdf file (default: %(default)s)"
+    parser.add_argument("-o", "--output", type=Path, default="curves.png", metavar="FILE", help=what)
+
+
+def run(args: argparse.Namespace) -> None:
+    paths = list(dict.fromkeys(path.absolute() for path in args.logs))
+    logs = [RunFolder(path).file("train.log") if path.is_dir() else path for path in paths]
+    save_plot(dict(zip(_labels(paths), map(read_curves, logs))), args.output)
+    print(f"Wrote {printable(str(args.output))}")
+
+
+def _labels(paths: list[Path]) -> list[str]:
+    """What tells the paths apart."""
+    if len(paths) > 1 and len({path.name for path in paths}) == 1:
+        paths = [path.parent for path in paths]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(shared)) for path in paths]

@@ -1,0 +1,40 @@
+"""What the user asked of a run, besides its file."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Options:
+    """None and an empty list mean "not said". A run records these, so that resuming need not repeat them."""
+
+    data: str | None = None
+    test_data: str | None = None
+    holdout: float | None = None
+    batch_size: int | None = None
+    iterations: int | None = None
+    lr: float | None = None
+    seed: int | None = None
+    settings: list[str] = field(default_factory=list)  # solver fields, as prototxt
+    weights: list[str] = field(default_factory=list)
+    snapshot: str | None = None
+    level: int | None = None
+    stages: list[str] = field(default_factory=list)
+    tensorboard: bool | None = None
+
+    def over(self, earlier: Options) -> Options:
+        """These options, with `earlier`'s wherever these say nothing."""
+        said = {name: value for name, value in vars(self).items() if value not in (None, [])}
+        # A new --lr must not lose to an old --set 'base_lr: ...', nor the reverse: see `as_settings`.
+        said["settings"] = [*earlier.as_settings(), *self.settings]
+        return dataclasses.replace(earlier, **(dict.fromkeys(_SHORTHANDS) | said))
+
+    def as_settings(self) -> list[str]:
+        """`settings`, then the options that stand for one solver field. The last word on a field wins."""
+        values = {solver_field: getattr(self, name) for name, solver_field in _SHORTHANDS.items()}
+        return [*self.settings, *(f"{name}: {value}" for name, value in values.items() if value is not None)]
+
+
+_SHORTHANDS = {"iterations": "max_iter", "lr": "base_lr", "seed": "random_seed"}
