@@ -54,6 +54,10 @@ class Ops(ABC):
         """`host` as a float array of this back end. It may share memory with `host`."""
 
     @abstractmethod
+    def from_host(self, host: np.ndarray) -> Array:
+        """A copy of `host`, as a float array of this back end."""
+
+    @abstractmethod
     def copy_to_host(self, x: Array, host: np.ndarray) -> None:
         """Write `x` into the C-ordered `host`, which has its shape."""
 
@@ -113,6 +117,9 @@ class Ops(ABC):
     @abstractmethod
     def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
         """`a @ b + bias`, for matrices. Pass a transposed one as `w.T`."""
+
+    def squared_norm(self, x: Array) -> Array:
+        return (x * x).sum()
 
     def weight_grad(self, a: Array, b: Array) -> Array:
         """`a @ b`, for returning as a parameter's diff. The back end may put it off until `update`."""

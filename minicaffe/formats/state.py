@@ -23,6 +23,8 @@ _ITER, _LEARNED_NET, _HISTORY, _CURRENT_STEP, _PROGRESS, _GENERATION = 1, 2, 3, 
 class NetProgress:
     counts: list[int]  # the forward passes that each layer has made
     carried: dict[int, list[np.ndarray]] = field(default_factory=dict)  # by the layer's index
+    mask_seed: int = 0
+    mask_origins: list[int] = field(default_factory=list)  # the counts when that seed was set
 
 
 @dataclass
@@ -94,6 +96,8 @@ def _decode_progress(path: PathLike, stored: pb.Progress) -> Progress:
                 kept.layer: [blobs.decode(memoryview(blob.SerializeToString())).copy() for blob in kept.blobs]
                 for kept in net.carried
             },
+            net.mask_seed,
+            list(net.mask_origins),
         )
         for net in stored.nets
     ]
@@ -150,7 +154,7 @@ def _fill_hdf5(root: Any, state: State, learned: bytes, progress: bytes | None, 
 def _encode_progress(progress: Progress) -> bytes:
     stored = pb.Progress(version=VERSION, solver_type=progress.solver_type, seed=progress.seed)
     for net in progress.nets:
-        entry = stored.nets.add(counts=net.counts)
+        entry = stored.nets.add(counts=net.counts, mask_seed=net.mask_seed, mask_origins=net.mask_origins)
         for index, arrays in sorted(net.carried.items()):
             entry.carried.add(layer=index, blobs=map(blobs.array_to_blob, arrays))
     return stored.SerializeToString()

@@ -69,6 +69,9 @@ class Layer:
     is_loss: ClassVar[bool] = False  # top 0 has loss weight 1 by default, and need not be named
     on_host: bool = False  # takes and gives NumPy arrays, and cannot be traced
     fixed_bottoms: tuple[int, ...] = ()  # labels and indices, which `force_backward` passes over
+    keeps_tops: ClassVar[bool] = False  # where forward gives None, the blob keeps what it holds
+    seeded: ClassVar[bool] = False  # uses `context.seed`, so it is built again when a snapshot is restored
+    absorbs_relu: bool = False  # forward takes `slope=`, and applies that ReLU to its one top
 
     def __init__(self, spec: LayerParameter, context: Context) -> None:
         self.spec = spec
@@ -100,6 +103,9 @@ class Layer:
         Work for an input whose `run.needs` is false may be skipped.
         """
         return None
+
+    def review(self, *params: Any, **_: Any) -> None:
+        """Before the first pass, `warn` of what is suspect in the parameters. Each is a function that gives it."""
 
     def error(self, field: str, message: str, help: str | None = None) -> CaffeError:
         """A fault at `field`, a dotted path in the layer such as "pooling_param.pad" or "bottom.1"."""

@@ -31,6 +31,7 @@ class Stored(Source):
     """A source that reads batches from files, ahead of their use."""
 
     param_name: ClassVar[str]  # its own message, which has `source` and `batch_size`
+    seeded = True
 
     def setup(self) -> None:
         self.param: Any = getattr(self.spec, self.param_name)

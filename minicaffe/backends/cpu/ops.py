@@ -37,6 +37,11 @@ class CpuOps(Ops):
     def asarray(self, host: np.ndarray) -> Array:
         return np.asarray(host, self.dtype)
 
+    def from_host(self, host: np.ndarray) -> Array:
+        result = memory.empty(host.shape, self.dtype)
+        copy(result, host)
+        return result
+
     def copy_to_host(self, x: Array, host: np.ndarray) -> None:
         copy(host, np.asarray(self.evaluate(x)))
 
@@ -88,6 +93,12 @@ class CpuOps(Ops):
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
         return dense.matmul(a, b, _vector(bias), slope)
+
+    def squared_norm(self, x: Array) -> Array:
+        flat = x.reshape(-1)
+        whole = len(flat) - len(flat) % pointwise.RUN
+        rows, zero = flat[:whole].reshape(-1, pointwise.RUN), np.zeros(pointwise.RUN, self.dtype)
+        return pointwise.sums(rows, rows, zero, zero, None)[1].sum() + np.square(flat[whole:]).sum()
 
     def weight_grad(self, a: Array, b: Array) -> Array:
         # Copies, because a caller's view may be the memory of either; they are small beside the result.

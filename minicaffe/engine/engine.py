@@ -1,0 +1,373 @@
+"""Forward and backward passes over a range of nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minicaffe import backends, seeds
+from minicaffe.backends.ops import Array, Cache, Ops
+from minicaffe.blob import Blob, Slot
+from minicaffe.engine.fusion import MISSING, Chain, Normalized, find_chains
+from minicaffe.errors import CaffeError, shape_text
+from minicaffe.graph import Graph, Node
+from minicaffe.graph.node import Version
+from minicaffe.layers.base import Run
+
+Step = Node | Chain
+
+
+@dataclasses.dataclass(slots=True)
+class Record:
+    """What is left of a node's latest forward call."""
+
+    run: Run
+    state: Any  # as it was before the call
+    inputs: list[int]  # the identity of each
+    saved: Any = MISSING
+    fused: Any = None  # what its chain saved
+    tops: Sequence[Array] = ()  # only of nodes that cannot run again, and that are overwritten in place
+
+
+def as_list(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+class Engine:
+    """Holds a net's arrays, and runs its layers on them."""
+
+    ops: Ops  # of the latest pass
+
+    def __init__(self, graph: Graph, params: list[list[Blob]], dtype: np.dtype[Any]) -> None:
+        self.graph, self.params, self.dtype = graph, params, dtype
+        nodes = graph.nodes
+        writes = Counter(blob for node in nodes for blob in node.top_ids)
+        self._overwritten = {blob for blob, count in writes.items() if count > 1}
+        self.blobs = self._make_blobs()
+        self.counts = [0] * len(nodes)  # of forward calls
+        self.states: list[Any] = [None] * len(nodes)
+        self.seed, self.origins = graph.seed, [0] * len(nodes)  # masks are numbered from the origin
+        self._seed_epoch = seeds.epoch()
+        self._records: list[Record | None] = [None] * len(nodes)
+        self._writers: list[int | None] = [None] * len(self.blobs)
+        self._caches: dict[Step, tuple[list[int], Cache]] = {}
+        self._accepted: list[Any] = [None] * len(nodes)
+        self._chains = {chain.nodes[0].index: chain for chain in find_chains(graph)}
+        self._chain_ends = {chain.nodes[-1].index: chain for chain in self._chains.values()}
+
+    def _make_blobs(self) -> list[Blob]:
+        blobs: dict[int, Blob] = {}
+        for node in self.graph.nodes:
+            for place, (index, shape) in enumerate(zip(node.top_ids, node.top_shapes)):
+                blob = blobs.setdefault(index, Blob.blank(shape, self.dtype))
+                if node.type == "Split" and index not in self._overwritten:
+                    blob.data_slot = blobs[node.bottom_ids[0]].data_slot
+                if (node.index, place) not in self.graph.read:
+                    blob.diff_slot.fill = node.loss_weights[place]
+        return list(blobs.values())
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.ops = backends.current(self.dtype)
+        if self._seed_epoch != seeds.epoch():
+            self.seed, self.origins, self._seed_epoch = seeds.next_seed(), list(self.counts), seeds.epoch()
+        with np.errstate(all="ignore"):  # a solver reports NaN once, with its layer
+            yield
+
+    def resume(self, seed: int, origins: list[int], counts: list[int], states: list[Any]) -> None:
+        self.seed, self.origins, self.counts, self.states = seed, origins, counts, states
+        self._seed_epoch = seeds.epoch()
+
+    # Forward
+
+    def forward_steps(self, start: int, end: int, fuse: bool = True) -> Iterator[Step]:
+        while start <= end:
+            chain = self._chains.get(start) if fuse else None
+            if chain and chain.nodes[-1].index <= end:
+                yield chain
+                start += len(chain.nodes)
+            else:
+                yield self.graph.nodes[start]
+                start += 1
+
+    def forward(self, start: int, end: int, once: bool = False) -> Array | float:
+        """Run nodes `start` to `end`, and give their loss. With `once`, keep nothing derived from weights."""
+        with self.running():
+            return sum((self.forward_step(step, once) for step in self.forward_steps(start, end)), 0.0)
+
+    def forward_step(self, step: Step, once: bool = False) -> Array | float:
+        nodes = step.nodes if isinstance(step, Chain) else [step]
+        node = first = nodes[0]
+        bottoms = [self.blobs[blob].data_slot.get(self.ops) for blob in first.bottom_ids]
+        params = [self._params(node) for node in nodes]
+        cache = self._cache(step, nodes, once)
+        try:
+            shapes, records = [x.shape for x in bottoms], []
+            for node, blobs in zip(nodes, params):
+                self._accept(node, shapes, blobs)
+                shapes = node.top_shapes
+                records.append(self._new_record(node, cache))
+            node = first
+            if isinstance(step, Chain):
+                top, saved = step.forward([record.run for record in records], bottoms, params)
+                tops = [top]
+            else:
+                tops, *saved = self._call_forward(step, records[0].run, bottoms + params[0])
+        except CaffeError as error:
+            raise self.graph.blame(node, error) from error.__cause__
+        for node, record, own in zip(nodes, records, saved):
+            record.saved, record.fused = own, saved[-1] if len(saved) > len(nodes) else None
+            record.run.cache = {}
+            self._commit(node, record)
+        return self._store(nodes[-1], records[-1], tops)
+
+    def _params(self, node: Node) -> list[Array]:
+        ops = self.ops
+        return [ops.reshape(blob.data_slot.get(ops), blob.shape) for blob in self.params[node.index]]
+
+    def _cache(self, step: Step, nodes: Sequence[Node], once: bool) -> Cache:
+        versions = [blob.data_slot.version for node in nodes for blob in self.params[node.index]]
+        if not versions or (once and any(any(node.lr_mults) for node in nodes)):
+            self._caches.pop(step, None)
+            return {}
+        if step not in self._caches or self._caches[step][0] != versions:
+            self._caches[step] = versions, {}
+        return self._caches[step][1]
+
+    def _accept(self, node: Node, shapes: list[Any], params: list[Array]) -> None:
+        """Check shapes that are new to the node. Kernels rely on it to stay within their arrays."""
+        given = (shapes, [param.shape for param in params])
+        if given == self._accepted[node.index] and shapes == node.bottom_shapes:
+            return
+        if shapes != node.bottom_shapes:
+            node.accept(shapes)
+        check_param_shapes(node, given[1])
+        self._accepted[node.index] = given
+
+    def _new_record(self, node: Node, cache: Cache) -> Record:
+        index = node.index
+        key = self.ops.key(self.seed, index, self.counts[index] - self.origins[index])
+        run = Run(self.ops, key, self.counts[index], cache, self.states[index])
+        return Record(run, run.state, [slot.identity for slot in self._input_slots(node)])
+
+    def _input_slots(self, node: Node) -> list[Slot]:
+        return [
+            blob.data_slot for blob in [*(self.blobs[i] for i in node.bottom_ids), *self.params[node.index]]
+        ]
+
+    def _call_forward(self, node: Node, run: Run, inputs: list[Array]) -> tuple[list[Array], Any]:
+        if not node.layer.on_host:
+            tops, saved = node.layer.forward(run, *inputs)
+            return as_list(tops), saved
+        run.ops = backends.host(self.dtype)
+        tops, saved = node.layer.forward(run, *map(np.asarray, inputs))
+        return [None if top is None else self.ops.asarray(top) for top in as_list(tops)], saved
+
+    def _commit(self, node: Node, record: Record) -> None:
+        index = node.index
+        self._records[index], self.states[index] = record, record.run.state
+        self.counts[index] += 1
+        for place, value in record.run.updates.items():
+            slot = self.params[index][place].data_slot
+            slot.set(self.ops, value)
+            record.inputs[len(node.bottoms) + place] = 0  # backward does not read what forward updates
+
+    def _store(self, node: Node, record: Record, tops: list[Array]) -> Array | float:
+        loss: Array | float = 0.0
+        for place, (index, top, weight) in enumerate(zip(node.top_ids, tops, node.loss_weights)):
+            blob = self.blobs[index]
+            self._writers[index] = node.index
+            if top is not None and not (node.type == "Split" and index not in self._overwritten):
+                blob.data_slot.set(self.ops, top)
+            if weight:
+                loss = loss + (blob.data_slot.get(self.ops) * self._loss_weight(node, place)).sum()
+        if node.layer.on_host and not self._overwritten.isdisjoint(node.top_ids):
+            record.tops = [self.blobs[index].data_slot.get(self.ops) for index in node.top_ids]
+        return loss
+
+    def _loss_weight(self, node: Node, place: int) -> Array | float:
+        """An output's diff is its weight, and a caller may change it there."""
+        blob = self.blobs[node.top_ids[place]]
+        if (node.index, place) in self.graph.read or blob.diff_slot.is_blank:
+            return node.loss_weights[place]
+        return self._diff(blob)
+
+    def _diff(self, blob: Blob) -> Array:
+        blob.diff_slot.resize(blob.data_slot.shape)
+        return blob.diff_slot.get(self.ops)
+
+    # Running a node again, when backward wants what was never kept or has gone stale
+
+    def _is_hidden(self, node: Node, place: int) -> bool:
+        blob = node.bottom_ids[place]
+        return blob in self._overwritten and self._writers[blob] not in (None, node.sources[place][0])
+
+    def _is_fresh(self, node: Node, record: Record) -> bool:
+        for place, (slot, identity) in enumerate(zip(self._input_slots(node), record.inputs)):
+            if identity and not (place < len(node.bottoms) and self._is_hidden(node, place)):
+                slot.get(self.ops)
+                if slot.identity != identity:
+                    return False
+        return record.run.ops is self.ops
+
+    def replay(self, last: Node) -> dict[Version, Array]:
+        """Run `last` alone as it ran before, after the nodes whose overwritten values it read. Give all tops."""
+        wanted, pending = {last.index}, [last]
+        while pending:
+            node = pending.pop()
+            for place, (source, _) in enumerate(node.sources):
+                if self._is_hidden(node, place) and source not in wanted and not node.layer.on_host:
+                    wanted.add(source)
+                    pending.append(self.graph.nodes[source])
+        values: dict[Version, Array] = {}
+        for node in (self.graph.nodes[index] for index in sorted(wanted)):
+            old, params = self._records[node.index], self._params(node)
+            if node.layer.on_host:
+                tops = old.tops if old else ()
+            else:
+                pairs = zip(node.sources, node.bottom_ids)
+                bottoms = [
+                    values[v] if v in values else self.blobs[b].data_slot.get(self.ops) for v, b in pairs
+                ]
+                self._accept(node, [x.shape for x in bottoms], params)
+                record = self._records[node.index] = self._new_record(node, {})
+                if old:
+                    count = old.run.count - self.origins[node.index]
+                    record.run.key = (
+                        old.run.key if old.run.ops is self.ops else self.ops.key(self.seed, node.index, count)
+                    )
+                    record.run.count, record.run.state, record.state = old.run.count, old.state, old.state
+                tops, record.saved = self._call_forward(node, record.run, bottoms + params)
+            values.update(((node.index, place), top) for place, top in enumerate(tops))
+        return values
+
+    # Backward
+
+    def backward_steps(self, start: int, end: int, fuse: bool = True) -> Iterator[Step]:
+        while start >= end:
+            chain = self._chain_ends.get(start) if fuse else None
+            if chain and chain.has_backward and chain.nodes[0].index >= end and self._can_fuse(chain):
+                yield chain
+                start -= len(chain.nodes)
+                continue
+            if self.graph.nodes[start].runs_backward:
+                yield self.graph.nodes[start]
+            start -= 1
+
+    def _can_fuse(self, chain: Chain) -> bool:
+        first = self._records[chain.nodes[0].index]
+        for node in chain.nodes:
+            record = self._records[node.index]
+            if not (first and record and record.fused is not None and record.fused is first.fused):
+                return False
+            if not (
+                node.runs_backward and (node.needs[0] or record is first) and self._is_fresh(node, record)
+            ):
+                return False
+        return not any(chain.nodes[-1].loss_weights)
+
+    def backward(self, start: int, end: int, once: bool = False) -> None:
+        """Run nodes `start` down to `end`. With `once`, let go of what forward saved, as soon as it is used."""
+        with self.running():
+            for step in self.backward_steps(start, end):
+                self.backward_step(step, once)
+
+    def backward_step(self, step: Step, once: bool = False) -> None:
+        nodes = step.nodes if isinstance(step, Chain) else [step]
+        try:
+            if isinstance(step, Normalized):
+                self._backward_chain(step)
+            else:
+                self._backward_node(nodes[0], once)
+        except CaffeError as error:
+            raise self.graph.blame(nodes[0], error) from error.__cause__
+        for node in nodes:
+            if once and not node.layer.on_host and (record := self._records[node.index]):
+                record.saved, record.fused = MISSING, None
+
+    def _backward_chain(self, chain: Normalized) -> None:
+        first, top = chain.nodes[0], self.blobs[chain.nodes[0].top_ids[0]]
+        record = self._records[first.index]
+        assert record
+        dx, dparams, top_diff = chain.backward(record.run, record.fused, self._diff(top))
+        if not (first.needs[0] and first.bottom_ids == first.top_ids):
+            top.diff_slot.defer(self.ops, top_diff, top.shape)
+        for node, diffs in zip(chain.nodes, dparams):
+            self._give_diffs(node, [dx, *diffs], bottoms=node is first)
+
+    def _backward_node(self, node: Node, once: bool) -> None:
+        if not any(node.needs) and node.type != "Python":
+            return
+        record = self._records[node.index]
+        if node.layer.on_host:
+            record = record or Record(Run(backends.host(self.dtype), None, 0, {}), None, [], None)
+        elif not record or record.saved is MISSING or not self._is_fresh(node, record):
+            self.replay(node)
+            record = self._records[node.index]
+        assert record
+        dys = self._top_diffs(node)
+        run = dataclasses.replace(record.run, needs=node.needs, cache=self._cache(node, [node], once))
+        diffs = as_list(
+            node.layer.backward(run, record.saved, *(map(np.asarray, dys) if node.layer.on_host else dys))
+        )
+        if node.layer.on_host:
+            diffs = [None if diff is None else self.ops.asarray(diff) for diff in diffs]
+        self._give_diffs(node, diffs)
+
+    def _top_diffs(self, node: Node) -> list[Array]:
+        dys = []
+        for place, (index, weight) in enumerate(zip(node.top_ids, node.loss_weights)):
+            slot = self.blobs[index].diff_slot
+            if node.type == "Split" and slot.is_blank and not weight and (dys or place < len(node.tops) - 1):
+                continue  # no need to add zeros
+            shape = node.top_shapes[place]
+            if index not in self._overwritten or shape is None:
+                shape = self.blobs[index].data_slot.shape
+            slot.resize(shape)
+            dy = slot.get(self.ops)
+            dys.append(dy + weight if weight and (node.index, place) in self.graph.read else dy)
+        return dys
+
+    def _give_diffs(self, node: Node, diffs: list[Array | None], bottoms: bool = True) -> None:
+        ops, count = self.ops, len(node.bottoms)
+        for place, needed in enumerate(node.needs):
+            diff = diffs[place] if place < len(diffs) else None
+            if not needed or (place < count and not bottoms):
+                continue
+            if place < count:
+                slot = self.blobs[node.bottom_ids[place]].diff_slot
+                slot.clear() if diff is None else slot.set(ops, diff)
+            elif diff is not None:
+                blob = self.params[node.index][place - count]
+                slot, shape = blob.diff_slot, blob.data_slot.shape
+                slot.resize(shape)
+                if blob.shape != shape or not slot.is_blank:
+                    diff = ops.reshape(ops.evaluate(diff), shape)
+                slot.set(ops, diff if slot.is_blank else ops.add(slot.get(ops), diff), shape)
+
+    def finish(self, node: Node) -> None:
+        """Do whatever work the back end has put off for `node`, so that it can be timed."""
+        for blob in self.params[node.index]:
+            if not blob.diff_slot.is_blank:
+                blob.diff_slot.get(self.ops)
+
+    def drop_diffs(self) -> None:
+        """Free the diffs that the next backward pass will replace, unless someone is watching them."""
+        for node in self.graph.nodes:
+            for index, needed in zip(node.bottom_ids, node.needs):
+                slot = self.blobs[index].diff_slot
+                if needed and not slot.fill and not slot.is_watched:
+                    slot.clear()
+
+
+def check_param_shapes(node: Node, held: list[Any]) -> None:
+    for place, (param, shape) in enumerate(zip(node.params, held)):
+        if param.shape != shape:
+            bottoms = " and ".join(map(shape_text, node.bottom_shapes))
+            message = f"blob {place} is {shape_text(shape)}, but a bottom of {bottoms} needs {shape_text(param.shape)}"
+            raise CaffeError(message, help="give the net an input of the size that it was built for")

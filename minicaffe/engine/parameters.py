@@ -1,0 +1,193 @@
+"""A net's parameter blobs: filled, loaded, shared and saved."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minicaffe.backends.ops import Shape
+from minicaffe.blob import Blob
+from minicaffe.errors import CaffeError, near_misses, quoted, shape_text
+from minicaffe.formats.blobs import blob_to_array
+from minicaffe.formats.weights import SavedLayer, StoredLayer
+from minicaffe.graph import Graph, Node
+from minicaffe.graph.params import starts_as_intended
+from minicaffe.layers.fillers import fill
+from minicaffe.log import logger
+from minicaffe.proto.caffe_pb2 import TEST, FillerParameter
+
+RENAME = "to learn this layer afresh, rename it; to load it, restore the shape that it was trained with"
+
+
+def _fits(stored: Shape, wanted: Shape) -> bool:
+    """Axes of size 1 do not change the order of the values, and old files pad with them."""
+    return [n for n in stored if n != 1] == [n for n in wanted if n != 1]
+
+
+def _listing(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(map(quoted, names[:most])) + (
+        f" and {len(names) - most} more" if len(names) > most else ""
+    )
+
+
+class Parameters:
+    def __init__(self, graph: Graph, dtype: np.dtype[Any]) -> None:
+        self.graph = graph
+        self.blobs: list[list[Blob]] = []  # for each node
+        self.learnable: list[tuple[Node, int, Blob]] = []  # the owners, frozen or not, in Caffe's order
+        self._supplied: set[int] = set()  # the slots, by id, that a file or another net has filled
+        self._seed = graph.seed
+        self._absent: list[Node] = []  # from the latest weights file, which is `_source`
+        self._source = ""
+        self._spare: list[str] = []  # the layers of that file that matched none of ours
+        for node in graph.nodes:
+            self.blobs.append([])
+            for place, param in enumerate(node.params):
+                owner, slot = node.owners[place]
+                if (owner, slot) != (node.index, place):
+                    shared = self.blobs[owner][slot]
+                    blob = Blob(
+                        shared.data_slot,
+                        shared.diff_slot,
+                        None if shared.shape == param.shape else param.shape,
+                    )
+                else:
+                    blob = Blob.blank(param.shape, dtype, direct=True)
+                    self.learnable.append((node, place, blob))
+                    if param.filler is not None:  # put off, because a weights file often replaces it
+                        blob.data_slot.defer(None, self._filler(owner, slot), param.shape)
+                self.blobs[-1].append(blob)
+            if node.spec.blobs:
+                arrays: list[np.ndarray | None] = list(map(blob_to_array, node.spec.blobs))
+                self._write(self._checked(node, arrays, "its definition"))
+
+    def _filler(self, index: int, place: int) -> Callable[[], np.ndarray]:
+        param, seed = self.graph.nodes[index].params[place], [self._seed, index, place]
+        return lambda: fill(param.filler or FillerParameter(), param.shape, np.random.default_rng(seed))
+
+    def _checked(
+        self, node: Node, arrays: list[np.ndarray | None], source: str
+    ) -> list[tuple[Blob, np.ndarray]]:
+        blobs = self.blobs[node.index]
+        arrays = arrays + [None] * (len(blobs) - len(arrays))
+        absent = [
+            i for i, a in enumerate(arrays[: len(blobs)]) if a is None and node.owners[i] == (node.index, i)
+        ]
+        if absent or len(arrays) > len(blobs):
+            message = (
+                f"it has {len(blobs)} blobs, but {source} has {sum(a is not None for a in arrays)} for it"
+            )
+            raise self.graph.blame(node, CaffeError(message, help=f"check bias_term; {RENAME}"))
+        pairs = [(blob, array) for blob, array in zip(blobs, arrays) if array is not None]
+        for blob, array in pairs:
+            if not _fits(array.shape, blob.shape):
+                place = blobs.index(blob)
+                message = f"blob {place} is {shape_text(blob.shape)}, but in {source} it is {shape_text(array.shape)}"
+                raise self.graph.blame(node, CaffeError(message, help=RENAME))
+        return pairs
+
+    def _write(self, pairs: list[tuple[Blob, np.ndarray]]) -> None:
+        for blob, array in pairs:
+            blob.data_slot.write(array.reshape(blob.data_slot.shape))
+            self._supplied.add(id(blob.data_slot))
+
+    def _namesakes(
+        self, names: Sequence[str], has_blobs: Sequence[bool]
+    ) -> Iterator[tuple[int, Node | None]]:
+        """Pair another net's layers with ours. Where a name repeats, those with blobs pair up in order."""
+        ours: dict[str, list[Node]] = defaultdict(list)
+        for node in self.graph.nodes:
+            ours[node.name].append(node)
+        with_blobs = {name for name, has in zip(names, has_blobs) if has}
+        seen: dict[str, int] = defaultdict(int)
+        for index, name in enumerate(names):
+            candidates = [node for node in ours.get(name, ()) if node.params] or ours.get(name, [])
+            if has_blobs[index] or name not in with_blobs:
+                yield index, candidates[seen[name]] if seen[name] < len(candidates) else None
+                seen[name] += 1
+
+    def load(self, stored: Sequence[StoredLayer], source: str) -> None:
+        """Copy in the layers that match by name. If any does not fit, nothing changes."""
+        pairs, loaded, spare = [], [], []
+        for index, node in self._namesakes([s.name for s in stored], [bool(s.blobs) for s in stored]):
+            if node is None:
+                logger.info("Ignoring source layer %s", stored[index].name)
+                spare += [stored[index].name] * bool(stored[index].blobs)
+            elif found := self._checked(node, stored[index].blobs, source):
+                pairs += found
+                loaded.append(node.name)
+        if self.learnable and not pairs:
+            names = list(dict.fromkeys(node.name for node, _, _ in self.learnable))
+            message = f"{source} has weights for none of this net's layers, which are {_listing(names)}"
+            raise CaffeError(
+                message,
+                help=f"the file's layers are {_listing(spare)}" if spare else "the file holds no weights",
+            )
+        self._write(pairs)
+        fresh = [node for node in self.graph.nodes if not self._is_supplied(node)]
+        if fresh:
+            logger.info("Loaded from %s: %s", source, _listing(loaded, 1000))
+            logger.info(
+                "Not in that file, so left as they are: %s", _listing([node.name for node in fresh], 1000)
+            )
+        self._source, self._spare = source, spare
+        if self.graph.phase == TEST:
+            self._absent = [node for node in fresh if not starts_as_intended(node)]
+
+    def _is_supplied(self, node: Node) -> bool:
+        return all(id(blob.data_slot) in self._supplied for blob in self.blobs[node.index])
+
+    def _is_untouched(self, node: Node) -> bool:
+        """Whether the layer still holds what its fillers gave."""
+        return not self._is_supplied(node) and all(
+            np.array_equal(blob.data_slot.peek(), self._filler(*owner)())
+            for blob, owner in zip(self.blobs[node.index], node.owners)
+        )
+
+    def require_loaded(self, start: int = 0, end: int = 1 << 30) -> None:
+        """Raise if a TEST net would run layers that its weights file lacked, and that nobody has set since."""
+        self._absent = [
+            node for node in self._absent if not start <= node.index <= end or self._is_untouched(node)
+        ]
+        if missing := [node for node in self._absent if start <= node.index <= end]:
+            message = f"{self._source} has no weights for {_listing([node.name for node in missing])}"
+            alike = [name for node in missing[:8] for name in near_misses(node.name, self._spare)]
+            cure = "name the layers as the file does, or set their weights through net.params"
+            if self._spare:
+                cure += f"; unused in the file: {_listing(list(dict.fromkeys(alike + self._spare)))}"
+            raise self.graph.blame(missing[0], CaffeError(message, help=cure, field=("name",)))
+
+    def share(self, other: Parameters) -> None:
+        """Use the data of `other`'s layers of the same names from now on. Diffs stay apart."""
+        nodes, replaced = other.graph.nodes, {}
+        for index, node in self._namesakes([n.name for n in nodes], [bool(n.params) for n in nodes]):
+            if node is None:
+                continue
+            ours, theirs = (
+                [blob.shape for blob in p.blobs[i]] for p, i in ((self, node.index), (other, index))
+            )
+            if ours != theirs:
+                shown = [", ".join(map(shape_text, shapes)) or "none" for shapes in (ours, theirs)]
+                message = f"its blobs ({shown[0]}) differ from those ({shown[1]}) of the net that it shares weights with"
+                raise self.graph.blame(
+                    node, CaffeError(message, help="give both nets inputs of the same size")
+                )
+            for blob, source in zip(self.blobs[node.index], other.blobs[index]):
+                replaced[id(blob.data_slot)] = source.data_slot
+        for blob in (blob for blobs in self.blobs for blob in blobs if id(blob.data_slot) in replaced):
+            blob.data_slot = replaced[id(blob.data_slot)]
+            self._supplied.add(id(blob.data_slot))
+
+    def saved(self, with_diffs: bool = False) -> list[SavedLayer]:
+        return [
+            SavedLayer(
+                node.spec,
+                [blob.data_slot.peek().reshape(blob.shape) for blob in blobs],
+                [blob.diff_slot.peek().reshape(blob.shape) for blob in blobs] if with_diffs else None,
+                [owner == (node.index, place) for place, owner in enumerate(node.owners)],
+            )
+            for node, blobs in zip(self.graph.nodes, self.blobs)
+        ]

@@ -1,0 +1,70 @@
+"""One layer in its place in a net."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from minicaffe.backends.ops import Shape
+from minicaffe.errors import CaffeError, quoted, shape_text
+from minicaffe.formats.blobs import MAX_AXES, MAX_VALUES
+from minicaffe.layers.base import Layer, Param
+from minicaffe.proto.caffe_pb2 import LayerParameter
+
+Version = tuple[int, int]  # a node's index and which of its tops: one value of a blob
+
+
+@dataclass(eq=False)
+class Node:
+    spec: LayerParameter  # with the bottoms renamed for any Split, and the phase filled in
+    origin: int | None  # its index among the file's layers; None for an added Split
+    index: int = 0
+    layer: Layer = None  # type: ignore[assignment]  # only in a static graph with errors can it stay None
+    bottoms: list[str] = field(default_factory=list)
+    tops: list[str] = field(default_factory=list)
+    bottom_ids: list[int] = field(default_factory=list)  # blobs, which in-place layers share
+    top_ids: list[int] = field(default_factory=list)
+    sources: list[Version] = field(default_factory=list)
+    bottom_shapes: list[Any] = field(default_factory=list)  # None where unknown
+    top_shapes: list[Any] = field(default_factory=list)
+    params: list[Param] = field(default_factory=list)
+    owners: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # the node and place of each blob's first sharer
+    lr_mults: list[float] = field(default_factory=list)
+    decay_mults: list[float] = field(default_factory=list)
+    loss_weights: list[float] = field(default_factory=list)
+    runs_backward: bool = False
+    needs: list[bool] = field(default_factory=list)  # a diff, for each bottom and then each parameter
+
+    def __post_init__(self) -> None:
+        self.name: str = self.spec.name
+        self.type: str = self.spec.type
+
+    def accept(self, shapes: list[Shape]) -> None:
+        """Take bottoms of these shapes, and work out the tops' and the parameters'."""
+        tops = self.layer.shapes(*shapes)
+        tops = tops if isinstance(tops, list) else [tops]
+        params = self.layer.params(*shapes)
+        if len(tops) != len(self.tops):
+            raise CaffeError(
+                f"it has {len(self.tops)} tops, but with these settings makes {len(tops)}", field=("top",)
+            )
+        for name, shape in zip(self.tops, tops):
+            check_size(f"top {quoted(name)}", shape)
+        for index, param in enumerate(params):
+            check_size(f"blob {index}", param.shape)
+        self.bottom_shapes, self.top_shapes, self.params = shapes, tops, params
+
+
+def check_size(what: str, shape: Shape | None) -> None:
+    if shape is None:
+        return
+    if len(shape) > MAX_AXES:
+        raise CaffeError(f"{what} would have {len(shape)} axes, and the limit is {MAX_AXES}")
+    if min(shape, default=0) < 0:
+        raise CaffeError(f"{what} would be {shape_text(shape)}, but a dim cannot be negative")
+    if math.prod(filter(None, shape)) > MAX_VALUES:
+        message = f"{what} would be {shape_text(shape)}, and the limit is {MAX_VALUES:,} values in a blob"
+        raise CaffeError(message, help="use a smaller batch, input or layer")

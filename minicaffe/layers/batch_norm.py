@@ -1,0 +1,125 @@
+"""BatchNorm, and the arithmetic that it shares with a Scale and a ReLU that follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from minicaffe.backends.ops import Array, Gate, Ops, Shape
+from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.checks import need_axes
+from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import TEST
+
+
+class Normalization(NamedTuple):
+    """y = relu(gamma (x - mean) gain + beta) for each channel, held as relu(scale x + shift)."""
+
+    mean: Array
+    gain: Array
+    from_batch: bool  # the mean and gain depend on x
+    scale: Array
+    shift: Array
+    slope: float | None = None
+
+    @staticmethod
+    def of(mean: Array, gain: Array, from_batch: bool) -> Normalization:
+        return Normalization(mean, gain, from_batch, gain, -mean * gain)
+
+    def scaled(self, gamma: Array, beta: Array | None = None) -> Normalization:
+        shift = self.shift * gamma
+        return self._replace(scale=self.scale * gamma, shift=shift if beta is None else shift + beta)
+
+    @property
+    def gate(self) -> Gate | None:
+        return None if self.slope is None else Gate(self.scale, self.shift, self.slope)
+
+    def forward(self, ops: Ops, x: Array) -> Array:
+        return ops.affine(x, self.scale, self.shift, self.slope)
+
+    def backward(self, ops: Ops, x: Array, dy: Array, for_x: bool, for_params: bool) -> list[Array | None]:
+        """The diffs of x, gamma and beta."""
+        dx = dgamma = dbeta = None
+        tilt = offset = ops.xp.zeros_like(self.scale)
+        if for_params or self.from_batch:
+            dbeta, spread = ops.affine_grad_sums(dy, x, self.mean, self.gate)
+            dgamma = spread * self.gain
+            if self.from_batch:
+                share = self.scale / -max(x.size // x.shape[1], 1)
+                tilt = share * dgamma * self.gain
+                offset = share * dbeta - tilt * self.mean
+        if for_x:
+            dx = ops.affine_grad(dy, x, self.scale, tilt, offset, self.gate)
+        return [dx, dgamma, dbeta]
+
+
+@register("BatchNorm")
+class BatchNorm(Layer):
+    """y = (x - mean) / sqrt(variance + `eps`), for each channel. A Scale layer usually follows.
+
+    TRAIN uses the batch's statistics and adds them to three blobs: decaying sums of means, of variances
+    and of ones. TEST uses those. `use_global_stats` overrides the phase.
+    """
+
+    def setup(self) -> None:
+        settings = self.spec.batch_norm_param
+        for name in ("scale_bias", "update_global_stats"):
+            if getattr(settings, name):
+                cure = "remove it, and add a Scale layer" if name == "scale_bias" else "remove it"
+                raise self.error(
+                    f"batch_norm_param.{name}", f"{name} is from a fork, and is not supported", cure
+                )
+        self.eps, self.fraction = settings.eps, settings.moving_average_fraction
+        self.frozen = (
+            settings.use_global_stats if settings.HasField("use_global_stats") else self.phase == TEST
+        )
+        if self.phase == TEST and not self.frozen:
+            message = "in TEST this uses the batch's own statistics, so each result depends on the rest of the batch"
+            self.warn("batch_norm_param.use_global_stats", message, "remove use_global_stats")
+        for index, blob in enumerate(self.spec.param):
+            if blob.lr_mult:
+                message = "BatchNorm's blobs are statistics, which cannot be learned"
+                raise self.error(f"param.{index}", message, "remove the param entries, or set lr_mult: 0")
+
+    def shapes(self, x: Shape) -> Shape:
+        need_axes(self, 0, x, 1)
+        return x
+
+    def params(self, x: Shape) -> list[Param]:
+        return [Param(shape, learned=False) for shape in (x[1:2] or (1,), x[1:2] or (1,), (1,))]
+
+    def review(self, means: object, variances: object, count: Callable[[], np.ndarray]) -> None:
+        if self.frozen and not count().any():
+            message = (
+                f"its statistics were never gathered, so it multiplies by {(self.eps or 1e-38) ** -0.5:.0f}"
+            )
+            self.warn(
+                "batch_norm_param", message, "load trained weights, or train without use_global_stats: true"
+            )
+
+    def normalization(
+        self, run: Run, x: Array, means: Array, variances: Array, count: Array
+    ) -> Normalization:
+        xp = run.xp
+        if self.frozen:
+            share = xp.where(count == 0, 0, 1 / xp.where(count == 0, 1, count))
+            mean, variance = means * share, variances * share
+        else:
+            mean, variance = run.ops.moments(x)
+            values = x.size // max(x.shape[1], 1)
+            unbiased = variance * (values / (values - 1) if values > 1 else 1)
+            for index, (old, new) in enumerate(((means, mean), (variances, unbiased), (count, 1))):
+                run.updates[index] = self.fraction * old + new
+        return Normalization.of(mean, 1 / xp.sqrt(variance + self.eps), not self.frozen)
+
+    def forward(self, run: Run, x: Array, *statistics: Array) -> tuple[Array, tuple[Array, Normalization]]:
+        columns = x if x.ndim > 1 else x[:, None]
+        normalization = self.normalization(run, columns, *statistics)
+        return run.ops.reshape(normalization.forward(run.ops, columns), x.shape), (columns, normalization)
+
+    def backward(self, run: Run, saved: tuple[Array, Normalization], dy: Array) -> Array:
+        x, normalization = saved
+        dx = normalization.backward(run.ops, x, run.ops.reshape(dy, x.shape), True, False)[0]
+        return run.ops.reshape(dx, dy.shape)

@@ -1,0 +1,243 @@
+"""Convolution, and the layers that share `convolution_param`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from minicaffe.backends.ops import Array, Shape, Window
+from minicaffe.errors import shape_text
+from minicaffe.layers.base import MANY, Layer, Param, Run
+from minicaffe.layers.checks import positive, wrong_shape
+from minicaffe.layers.registry import register
+
+
+class Sliding(Layer):
+    """Axes before `axis` are the batch, `axis` holds the channels, and the rest are spatial."""
+
+    def setup(self) -> None:
+        self.settings = self.spec.convolution_param
+        self._windows: dict[int, Window] = {}
+
+    def _per_axis(self, name: str, short: str | None, rank: int, least: int) -> Shape:
+        settings, field = self.settings, f"convolution_param.{name}"
+        values = tuple(getattr(settings, name))
+        if short and (settings.HasField(f"{short}_h") or settings.HasField(f"{short}_w")):
+            if values:
+                raise self.error(field, f"give either {name}, or {short}_h and {short}_w, but not both")
+            field, name = f"convolution_param.{short}_h", f"each of {short}_h and {short}_w"
+            values = (getattr(settings, f"{short}_h"), getattr(settings, f"{short}_w"))
+            if rank != 2:
+                raise self.error(field, f"{name} needs 2 spatial axes, but the bottom has {rank}")
+        if not values and rank and name == "kernel_size":
+            raise self.error(
+                "convolution_param", "the kernel has no size", "set kernel_size in convolution_param"
+            )
+        if len(values) not in (0, 1, rank):
+            message = f"{name} has {len(values)} values, but the bottom has {rank} spatial axes"
+            raise self.error(field, message, "give one value, or one for each spatial axis")
+        if min(values, default=least) < least:
+            raise self.error(field, f"{name} must be at least {least}, got {min(values)}")
+        return values if len(values) == rank else (values or (least,)) * rank
+
+    def window(self, rank: int) -> Window:
+        if rank not in self._windows:
+            fields = (
+                ("kernel_size", "kernel", 1),
+                ("stride", "stride", 1),
+                ("pad", "pad", 0),
+                ("dilation", None, 1),
+            )
+            self._windows[rank] = Window(
+                *(self._per_axis(name, short, rank, least) for name, short, least in fields)
+            )
+        return self._windows[rank]
+
+    def parts(self, x: Shape) -> tuple[Shape, int, Shape]:
+        """The batch axes, the channel count and the spatial axes."""
+        axis = self.axis(self.settings.axis, x, "convolution_param.axis")
+        return x[:axis], x[axis], x[axis + 1 :]
+
+    def output_size(self, size: Shape) -> Shape:
+        return self.window(len(size)).positions(size)
+
+    def top_shape(self, x: Shape, channels: int) -> Shape:
+        batch, _, size = self.parts(x)
+        result = self.output_size(size)
+        if min((*size, *result), default=1) < 1:
+            window = self.window(len(size))
+            message = (
+                f"a {shape_text(window.extent)} kernel with pad {shape_text(window.pad)} "
+                f"leaves nothing of a {shape_text(size)} image"
+            )
+            raise self.error("convolution_param", message, "use a larger input, or change the kernel or pad")
+        return *batch, channels, *result
+
+    def images(self, run: Run, x: Array, batch_axes: int) -> Array:
+        """`x` with one batch axis and at least one spatial axis, as the primitives take it."""
+        shape = (math.prod(x.shape[:batch_axes]), *x.shape[batch_axes:])
+        return run.ops.reshape(x, shape if len(shape) > 2 else (*shape, 1))
+
+
+POINT = Window((1,), (1,), (0,), (1,))  # stands in for a window over no axes
+
+
+@register("DepthwiseConvolution")
+@register("Convolution")
+class Convolution(Sliding):
+    """Cross-correlation with zero padding, plus a bias, over any number of spatial axes.
+
+    The weights are `num_output` x C / `group` x kernel. Each bottom goes through them to its own top.
+    """
+
+    bottom_count = top_count = (1, MANY)
+    output_axis = 0  # of the weights
+
+    def setup(self) -> None:
+        super().setup()
+        self.count = len(self.spec.bottom)
+        if len(self.spec.top) != self.count:
+            raise self.error("top", f"there must be a top for each of the {self.count} bottoms")
+        self.absorbs_relu = self.count == 1
+
+    def outputs_and_groups(self, channels: int) -> tuple[int, int]:
+        outputs, groups = (
+            positive(self, "convolution_param.num_output"),
+            positive(self, "convolution_param.group"),
+        )
+        if channels % groups or outputs % groups or not channels:
+            message = (
+                f"group ({groups}) must divide the input's channels ({channels}) and num_output ({outputs})"
+            )
+            raise self.error("convolution_param.group", message)
+        return outputs, groups
+
+    def shapes(self, *bottoms: Shape) -> list[Shape]:
+        for index, shape in enumerate(bottoms):
+            if shape != bottoms[0]:
+                raise wrong_shape(self, index, shape, f"be {shape_text(bottoms[0])}, like the first")
+        outputs, _ = self.outputs_and_groups(self.parts(bottoms[0])[1])
+        return [self.top_shape(bottoms[0], outputs)] * self.count
+
+    def params(self, x: Shape, *others: Shape) -> list[Param]:
+        _, channels, size = self.parts(x)
+        outputs, groups = self.outputs_and_groups(channels)
+        lead = (channels, outputs // groups) if self.output_axis else (outputs, channels // groups)
+        weights = Param((*lead, *self.window(len(size)).kernel), self.settings.weight_filler)
+        return [weights, Param((outputs,), self.settings.bias_filler)][: 1 + self.settings.bias_term]
+
+    def apply(
+        self, run: Run, x: Array, w: Array, window: Window, bias: Array | None, slope: float | None
+    ) -> Array:
+        return run.ops.convolve(x, w, window, x.shape[1] // w.shape[1], run.cache, bias, slope)
+
+    def input_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
+        return run.ops.convolve_input_grad(dy, w, x.shape[2:], window, x.shape[1] // w.shape[1], run.cache)
+
+    def weight_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
+        return run.ops.convolve_weight_grad(x, dy, window, x.shape[1] // w.shape[1])
+
+    def forward(self, run: Run, *inputs: Array, slope: float | None = None) -> tuple[list[Array], Any]:
+        w, bias, shape = inputs[self.count], (*inputs, None)[self.count + 1], inputs[0].shape
+        rank = w.ndim - 2
+        window, batch = self.window(rank) if rank else POINT, shape[: -rank - 1]
+        xs, taps = (
+            [self.images(run, x, len(batch)) for x in inputs[: self.count]],
+            w if rank else w[..., None],
+        )
+        ys = [self.apply(run, x, taps, window, bias, slope) for x in xs]
+        return [run.ops.reshape(y, (*batch, *y.shape[1 : rank + 2])) for y in ys], (
+            xs,
+            taps,
+            window,
+            shape,
+            w.shape,
+        )
+
+    def backward(self, run: Run, saved: Any, *dys: Array) -> list[Array | None]:
+        ops, (xs, w, window, shape, w_shape) = run.ops, saved
+        pairs = [(x, self.images(run, dy, len(shape) - len(w_shape) + 1)) for x, dy in zip(xs, dys)]
+        dw = db = None
+        if run.needs[self.count]:
+            dw = functools.reduce(ops.add, (self.weight_grad(run, x, w, window, dy) for x, dy in pairs))
+            dw = dw.reshape(w_shape)
+        if any(run.needs[self.count + 1 :]):
+            db = functools.reduce(ops.add, (ops.channel_sum(dy) for _, dy in pairs))
+        dxs = [
+            ops.reshape(self.input_grad(run, x, w, window, dy), shape) if needed else None
+            for (x, dy), needed in zip(pairs, run.needs)
+        ]
+        return [*dxs, dw, db]
+
+
+@register("ConvolutionDepthwise")
+class ConvolutionDepthwise(Convolution):
+    """A convolution with one filter for each input channel, whatever `group` and `num_output` say."""
+
+    def outputs_and_groups(self, channels: int) -> tuple[int, int]:
+        return channels, max(channels, 1)
+
+
+@register("Deconvolution")
+class Deconvolution(Convolution):
+    """The gradient of Convolution for its input, plus a bias. It reads `convolution_param`.
+
+    An axis of size n becomes `stride` (n - 1) + kernel - 2 `pad`. The weights are C x `num_output` / `group`
+    x kernel.
+    """
+
+    output_axis = 1
+
+    def output_size(self, size: Shape) -> Shape:
+        window = self.window(len(size))
+        return tuple(
+            s * (n - 1) + e - 2 * p for n, s, e, p in zip(size, window.stride, window.extent, window.pad)
+        )
+
+    def apply(
+        self, run: Run, x: Array, w: Array, window: Window, bias: Array | None, slope: float | None
+    ) -> Array:
+        size = (1,) if window is POINT else self.output_size(x.shape[2:])
+        y = run.ops.convolve_input_grad(x, w, size, window, self.settings.group, run.cache)
+        if bias is not None:
+            return run.ops.affine(y, run.xp.ones_like(bias), bias, slope)
+        return y if slope is None else run.ops.rectify(y, slope)
+
+    def input_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
+        return run.ops.convolve(dy, w, window, self.settings.group, run.cache)
+
+    def weight_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
+        return run.ops.convolve_weight_grad(dy, x, window, self.settings.group)
+
+
+@register("Im2col")
+class Im2col(Sliding):
+    """Each position's patch as channels, ordered by input channel and then by place in the kernel.
+
+    It reads `convolution_param`.
+    """
+
+    def shapes(self, x: Shape) -> Shape:
+        _, channels, size = self.parts(x)
+        return self.top_shape(x, channels * math.prod(self.window(len(size)).kernel))
+
+    def _selection(self, run: Run, shape: Shape) -> tuple[Array, Window]:
+        """Weights with which a convolution of one channel gives its patches."""
+        rank = len(self.parts(shape)[2])
+        window = self.window(rank) if rank else POINT
+        return run.ops.asarray(np.eye(math.prod(window.kernel)).reshape(-1, 1, *window.kernel)), window
+
+    def forward(self, run: Run, x: Array) -> tuple[Array, Shape]:
+        batch, channels, size = self.parts(x.shape)
+        planes = run.ops.reshape(x, (math.prod(batch) * channels, 1, *(size or (1,))))
+        patches = run.ops.convolve(planes, *self._selection(run, x.shape), 1, {})
+        return run.ops.reshape(patches, self.shapes(x.shape)), x.shape
+
+    def backward(self, run: Run, shape: Shape, dy: Array) -> Array:
+        (batch, channels, size), (w, window) = self.parts(shape), self._selection(run, shape)
+        size = size or (1,)
+        patches = run.ops.reshape(dy, (math.prod(batch) * channels, len(w), *window.positions(size)))
+        return run.ops.reshape(run.ops.convolve_input_grad(patches, w, size, window, 1, {}), shape)

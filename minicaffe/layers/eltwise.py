@@ -1,0 +1,66 @@
+"""Element-wise combinations of bottoms."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+from minicaffe.backends.ops import Array, Shape
+from minicaffe.errors import quoted, shape_text
+from minicaffe.layers.base import MANY, Layer, Run
+from minicaffe.layers.checks import wrong_shape
+from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import EltwiseParameter
+
+
+@register("Eltwise")
+class Eltwise(Layer):
+    """The SUM (weighted by `coeff`), PROD or MAX of bottoms of one shape.
+
+    In a tie for MAX the gradient goes to the earliest bottom, except that the second beats the first.
+    """
+
+    bottom_count = (2, MANY)
+
+    def setup(self) -> None:
+        settings, count = self.spec.eltwise_param, len(self.spec.bottom)
+        self.operation, self.coefficients = settings.operation, list(settings.coeff) or [1.0] * count
+        if len(self.coefficients) != count:
+            message = f"there are {len(self.coefficients)} coefficients for {count} bottoms"
+            raise self.error("eltwise_param.coeff", message, "give one coeff for each bottom, or none")
+        if settings.coeff and self.operation == EltwiseParameter.PROD:
+            raise self.error("eltwise_param.coeff", "coeff is only for SUM", "remove it")
+        if settings.coeff and self.operation == EltwiseParameter.MAX:
+            self.warn("eltwise_param.coeff", "coeff has no effect with MAX")
+        self.absorbs_relu = self.operation == EltwiseParameter.SUM
+
+    def shapes(self, *bottoms: Shape) -> Shape:
+        for index, shape in enumerate(bottoms):
+            if shape != bottoms[0]:
+                raise wrong_shape(
+                    self, index, shape, f"be {shape_text(bottoms[0])}, like {quoted(self.spec.bottom[0])}"
+                )
+        return bottoms[0]
+
+    def forward(self, run: Run, *xs: Array, slope: float | None = None) -> tuple[Array, Any]:
+        if self.operation == EltwiseParameter.SUM:
+            *terms, last = (x if c == 1 else c * x for c, x in zip(self.coefficients, xs))
+            return run.ops.add(functools.reduce(run.ops.add, terms), last, slope), None
+        y = functools.reduce(operator.mul if self.operation == EltwiseParameter.PROD else run.xp.maximum, xs)
+        return y, (xs, y)
+
+    def backward(self, run: Run, saved: Any, dy: Array) -> list[Array | None]:
+        if self.operation == EltwiseParameter.SUM:
+            return [dy if c == 1 else c * dy for c in self.coefficients]
+        xs, y = saved
+        if self.operation == EltwiseParameter.PROD:  # never y / x, which fails at 0
+            return [
+                functools.reduce(operator.mul, xs[:i] + xs[i + 1 :], dy) if needed else None
+                for i, needed in enumerate(run.needs)
+            ]
+        dxs: list[Array | None] = [None] * len(xs)
+        for i in (1, 0, *range(2, len(xs))):
+            dxs[i] = dy * (xs[i] == y)
+            dy = dy - dxs[i]
+        return dxs

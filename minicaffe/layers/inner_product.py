@@ -1,0 +1,51 @@
+"""The fully connected layer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from minicaffe.backends.ops import Array, Shape
+from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.checks import positive
+from minicaffe.layers.registry import register
+
+
+@register("InnerProduct")
+class InnerProduct(Layer):
+    """y = x W' + b, where the axes of x from `axis` on count as one, of size K.
+
+    W is `num_output` x K, or K x `num_output` with `transpose`.
+    """
+
+    absorbs_relu = True
+
+    def setup(self) -> None:
+        self.settings = self.spec.inner_product_param
+        self.outputs = positive(self, "inner_product_param.num_output")
+        self.transposed = self.settings.transpose
+
+    def shapes(self, x: Shape) -> Shape:
+        return *x[: self.axis(self.settings.axis, x, "inner_product_param.axis")], self.outputs
+
+    def params(self, x: Shape) -> list[Param]:
+        shape = (self.outputs, math.prod(x[self.settings.axis :]))
+        weights = Param(shape[::-1] if self.transposed else shape, self.settings.weight_filler)
+        return [weights, Param((self.outputs,), self.settings.bias_filler)][: 1 + self.settings.bias_term]
+
+    def forward(
+        self, run: Run, x: Array, w: Array, bias: Array | None = None, slope: float | None = None
+    ) -> tuple[Array, Any]:
+        lead, matrix = x.shape[: self.settings.axis], w if self.transposed else w.T
+        rows = run.ops.reshape(x, (math.prod(lead), len(matrix)))
+        return run.ops.matmul(rows, matrix, bias, slope).reshape(*lead, self.outputs), (rows, matrix, x.shape)
+
+    def backward(self, run: Run, saved: Any, dy: Array) -> list[Array | None]:
+        ops, (rows, matrix, shape) = run.ops, saved
+        dy = ops.reshape(dy, (len(rows), self.outputs))
+        factors = (rows.T, dy) if self.transposed else (dy.T, rows)
+        return [
+            ops.matmul(dy, matrix.T).reshape(shape) if run.needs[0] else None,
+            ops.weight_grad(*factors) if run.needs[1] else None,
+            ops.channel_sum(dy) if any(run.needs[2:]) else None,
+        ]

@@ -1,0 +1,186 @@
+"""Pooling, alone and as a pyramid."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minicaffe.backends.ops import Array, Shape, Window
+from minicaffe.errors import shape_text
+from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.checks import need_images, positive
+from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import TRAIN, PoolingParameter
+
+MAX, AVE, STOCHASTIC = PoolingParameter.MAX, PoolingParameter.AVE, PoolingParameter.STOCHASTIC
+
+
+class Pool(NamedTuple):
+    """One method over the windows of an image of one size."""
+
+    method: int
+    window: Window
+    size: Shape
+    round_up: bool = True
+
+    @property
+    def output_size(self) -> Shape:
+        lengths = []
+        for n, k, s, p in zip(self.size, *self.window[:3]):
+            length = (math.ceil if self.round_up else math.floor)((n + 2 * p - k) / s) + 1
+            lengths.append(length - (any(self.window.pad) and (length - 1) * s >= n + p))
+        return tuple(lengths)
+
+    def starts(self) -> list[np.ndarray]:
+        return [
+            np.arange(n) * s - p for n, s, p in zip(self.output_size, self.window.stride, self.window.pad)
+        ]
+
+    @property
+    def is_global(self) -> bool:
+        return self.window.kernel == self.size and not any(self.window.pad)
+
+    def forward(self, run: Run, x: Array, phase: int) -> tuple[Array, Array | None]:
+        """The result, and for MAX and STOCHASTIC, each winner's place in its window."""
+        if self.method == MAX:
+            return run.ops.max_pool(x, self.window, self.output_size)
+        if self.method == AVE and self.is_global:
+            return x.mean(axis=(2, 3), keepdims=True), None
+        if self.method == AVE:
+            return run.ops.sum_pool(x, self.window, _shares(self)), None
+        xp, ones = run.xp, np.ones(self.output_size)
+        total = run.ops.sum_pool(x, self.window, ones)
+        if phase != TRAIN:
+            squares = run.ops.sum_pool(x * x, self.window, ones)
+            return xp.where(total > 0, squares / xp.where(total > 0, total, 1), 0), None
+        # The winner is the first tap at which the running sum passes a random share of the total.
+        (kh, kw), (sh, sw), (height, width) = self.window.kernel, self.window.stride, self.output_size
+        x = xp.pad(x, ((0, 0), (0, 0), (0, height * sh + kh), (0, width * sw + kw)))
+        taps = xp.stack([x[:, :, i::sh, j::sw][:, :, :height, :width] for i, j in np.ndindex(kh, kw)])
+        winners = (taps.cumsum(axis=0) > run.ops.uniform(run.key, total.shape) * total).argmax(axis=0)
+        return xp.take_along_axis(taps, winners[None], 0)[0], winners.astype(x.dtype)
+
+    def backward(self, run: Run, winners: Array | None, dy: Array) -> Array | None:
+        if self.method == AVE:
+            return run.ops.sum_pool_grad(dy, self.window, _shares(self), self.size)
+        return None if winners is None else run.ops.max_pool_grad(dy, winners, self.window, self.size)
+
+
+@functools.lru_cache(maxsize=256)
+def _shares(pool: Pool) -> np.ndarray:
+    """1 / each window's area. Padding counts, but not the overhang that comes from rounding up."""
+    spans = zip(pool.starts(), pool.window.kernel, pool.size, pool.window.pad)
+    return 1 / np.outer(*(np.clip(n + p - starts, 1, k) for starts, k, n, p in spans))
+
+
+class Pooled(Layer):
+    def checked(self, pool: Pool, field: str) -> Pool:
+        kernel, pad, size = pool.window.kernel, pool.window.pad, pool.size
+        if min(*size, *kernel) < 1 or min(pool.output_size) < 1:
+            message = f"a {shape_text(kernel)} window leaves nothing of a {shape_text(size)} image"
+            raise self.error(field, message, "use a larger input, or a smaller kernel")
+        if any(p >= k for p, k in zip(pad, kernel)):
+            raise self.error(
+                field, f"the pad ({shape_text(pad)}) must be less than the kernel ({shape_text(kernel)})"
+            )
+        if pool.method == STOCHASTIC and any(pad):
+            raise self.error(field, "STOCHASTIC pooling cannot be padded")
+        if any((m - 1) * s - p >= n for m, s, p, n in zip(pool.output_size, pool.window.stride, pad, size)):
+            message = "the last window lies wholly outside the image, so it gives 0 (AVE) or -3.4e38 (MAX)"
+            self.warn(field, message, "set round_mode: FLOOR")
+        return pool
+
+
+@register("Pooling")
+class Pooling(Pooled):
+    """The maximum (MAX) or mean (AVE) of each window, or a value drawn in proportion to its size (STOCHASTIC).
+
+    An axis of size n becomes (n + 2 `pad` - kernel) / `stride` + 1, rounded up unless `round_mode` is FLOOR.
+    MAX may have a second top: where each winner is in its plane.
+    """
+
+    top_count = (1, 2)
+
+    def setup(self) -> None:
+        settings = self.settings = self.spec.pooling_param
+        self.kernel = self._pair("kernel_size", "kernel")
+        self.stride, self.pad = self._pair("stride", "stride"), self._pair("pad", "pad")
+        if settings.global_pooling and (any(self.kernel + self.pad) or self.stride != (1, 1)):
+            raise self.error("pooling_param.global_pooling", "global pooling takes no kernel, pad or stride")
+        if not settings.global_pooling and min(self.kernel) < 1:
+            raise self.error(
+                "pooling_param", "the kernel has no size", "set kernel_size, or global_pooling: true"
+            )
+        if min(self.stride) < 1:
+            raise self.error("pooling_param.stride", "stride must be at least 1, got 0")
+        if len(self.spec.top) > 1 and settings.pool != MAX:
+            raise self.error("top.1", "only MAX pooling has a second top")
+        self.round_up = settings.ceil_mode and settings.round_mode == PoolingParameter.CEIL
+
+    def _pair(self, name: str, short: str) -> Shape:
+        settings: Any = self.spec.pooling_param
+        given = [side for side in (f"{short}_h", f"{short}_w") if settings.HasField(side)]
+        if len(given) == 1 or (given and settings.HasField(name)):
+            raise self.error(
+                f"pooling_param.{given[0]}", f"give either {name}, or both {short}_h and {short}_w"
+            )
+        return tuple(getattr(settings, side) for side in given or (name, name))
+
+    def pool(self, x: Shape) -> Pool:
+        window = Window(x[2:] if self.settings.global_pooling else self.kernel, self.stride, self.pad, (1, 1))
+        return Pool(self.settings.pool, window, x[2:], self.round_up)
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        need_images(self, 0, x)
+        return [(*x[:2], *self.checked(self.pool(x), "pooling_param").output_size)] * len(self.spec.top)
+
+    def forward(self, run: Run, x: Array) -> tuple[list[Array], Any]:
+        pool = self.pool(x.shape)
+        y, winners = pool.forward(run, x, self.phase)
+        if len(self.spec.top) == 1 or winners is None:
+            return [y], (pool, winners)
+        rows, columns = np.divmod(np.arange(math.prod(pool.window.kernel)), pool.window.kernel[1])
+        tops, lefts = pool.starts()
+        in_window = run.ops.asarray(rows * x.shape[3] + columns)[winners.astype(run.xp.int32)]
+        places = in_window + run.ops.asarray(tops[:, None] * x.shape[3] + lefts)
+        return [y, run.xp.where(winners < 0, -1, places)], (pool, winners)
+
+    def backward(self, run: Run, saved: Any, dy: Array, *_: Array) -> Array | None:
+        pool, winners = saved
+        return pool.backward(run, winners, dy)
+
+
+@register("SPP")
+class SPP(Pooled):
+    """Spatial pyramid pooling: level l pools to 2^l x 2^l bins, and the levels are flattened and joined."""
+
+    def setup(self) -> None:
+        self.levels = positive(self, "spp_param.pyramid_height")
+
+    def pools(self, x: Shape) -> list[Pool]:
+        pools = []
+        for level in range(self.levels):
+            kernel = tuple(-(-n >> level) for n in x[2:])
+            pad = tuple(((k << level) - n + 1) // 2 for k, n in zip(kernel, x[2:]))
+            pool = Pool(self.spec.spp_param.pool, Window(kernel, kernel, pad, (1, 1)), x[2:])
+            pools.append(self.checked(pool, "spp_param.pyramid_height"))
+        return pools
+
+    def shapes(self, x: Shape) -> Shape:
+        need_images(self, 0, x)
+        bins = sum(math.prod(pool.output_size) for pool in self.pools(x))
+        return (*x[:2], 1, 1) if self.levels == 1 else (x[0], x[1] * bins)
+
+    def forward(self, run: Run, x: Array) -> tuple[Array, Any]:
+        levels = [(pool, *pool.forward(run, x, self.phase)) for pool in self.pools(x.shape)]
+        rows = [run.ops.reshape(y, (len(y), math.prod(y.shape[1:]))) for _, y, _ in levels]
+        return run.ops.concatenate(rows, 1).reshape(self.shapes(x.shape)), levels
+
+    def backward(self, run: Run, levels: Any, dy: Array) -> Array | None:
+        ends = np.cumsum([math.prod(y.shape[1:]) for _, y, _ in levels])
+        parts = run.xp.split(dy, ends[:-1].tolist(), axis=1)
+        dxs = [pool.backward(run, won, part.reshape(y.shape)) for (pool, y, won), part in zip(levels, parts)]
+        return None if dxs[0] is None else functools.reduce(run.ops.add, dxs)

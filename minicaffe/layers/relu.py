@@ -1,0 +1,22 @@
+"""The rectifier."""
+
+from __future__ import annotations
+
+from minicaffe.backends.ops import Array
+from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.registry import register
+
+
+@register("ReLU")
+class ReLU(Layer):
+    """y = max(x, 0) + `negative_slope` min(x, 0). At 0 the gradient is the slope."""
+
+    def setup(self) -> None:
+        self.slope = self.spec.relu_param.negative_slope
+
+    def forward(self, run: Run, x: Array) -> tuple[Array, Array]:
+        y = run.ops.rectify(x, self.slope)
+        return y, y if self.slope >= 0 else x  # y has the signs of x, and is kept anyway
+
+    def backward(self, run: Run, signs: Array, dy: Array) -> Array:
+        return run.ops.rectify_grad(dy, signs, self.slope)

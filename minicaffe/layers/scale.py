@@ -1,0 +1,115 @@
+"""Scale and Bias: an operand spread over the bottom's other axes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from minicaffe.backends.ops import Array, Shape
+from minicaffe.errors import shape_text
+from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.batch_norm import Normalization
+from minicaffe.layers.checks import wrong_shape
+from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import FillerParameter
+
+
+class Spread(Layer):
+    """The operand is the second bottom, or else a blob. It must equal the bottom's axes from `axis` on."""
+
+    bottom_count = (1, 2)
+    param_name: str
+
+    def setup(self) -> None:
+        self.settings: Any = getattr(self.spec, self.param_name)
+
+    def operand_shape(self, x: Shape, given: Shape | None = None) -> Shape:
+        count = self.settings.num_axes if given is None else len(given)
+        if count == 0:
+            return ()
+        start = self.axis(self.settings.axis, x, f"{self.param_name}.axis")
+        shape = x[start:] if count == -1 else x[start : start + count]
+        if given is not None and given != shape:
+            wanted = f"equal the axes of the {shape_text(x)} bottom from axis {start} on"
+            raise wrong_shape(
+                self, 1, given, wanted, "axes of size 1 are not spread: remove them with Flatten or Reshape"
+            )
+        if count != -1 and count != len(shape):
+            message = f"num_axes is {count}, but the bottom has {len(x) - start} axes from axis {start} on"
+            raise self.error(f"{self.param_name}.num_axes", message)
+        return shape
+
+    def shapes(self, *bottoms: Shape) -> Shape:
+        self.operand_shape(*bottoms)
+        return bottoms[0]
+
+    def by_channel(self, x: Shape, operand: Shape) -> bool:
+        return len(operand) == 1 and self.settings.axis % len(x) == 1
+
+    def spread(self, run: Run, operand: Array, x: Shape) -> Array:
+        after = len(x) - self.settings.axis % len(x) - operand.ndim if operand.ndim else 0
+        return run.ops.reshape(operand, operand.shape + (1,) * after)
+
+    def gather(self, run: Run, dy: Array, operand: Shape) -> Array:
+        """The gradient of `spread`."""
+        if self.by_channel(dy.shape, operand):
+            return run.ops.channel_sum(dy)
+        start = self.settings.axis % dy.ndim if operand else 0
+        return dy.sum(axis=(*range(start), *range(start + len(operand), dy.ndim)))
+
+
+@register("Bias")
+class Bias(Spread):
+    """y = x + b, where b is the second bottom, or a blob shaped like `num_axes` axes of x from `axis` on."""
+
+    param_name = "bias_param"
+
+    def params(self, *bottoms: Shape) -> list[Param]:
+        return [Param(self.operand_shape(*bottoms), self.settings.filler)] if len(bottoms) == 1 else []
+
+    def forward(self, run: Run, x: Array, b: Array) -> tuple[Array, Shape]:
+        if self.by_channel(x.shape, b.shape):
+            return run.ops.affine(x, run.xp.ones_like(b), b), b.shape
+        return x + self.spread(run, b, x.shape), b.shape
+
+    def backward(self, run: Run, operand: Shape, dy: Array) -> list[Array | None]:
+        return [dy, self.gather(run, dy, operand) if run.needs[1] else None]
+
+
+@register("Scale")
+class Scale(Spread):
+    """y = s x, plus a blob b with `bias_term`.
+
+    s is the second bottom, or a blob that starts at 1 and is shaped like `num_axes` axes of x from `axis` on.
+    """
+
+    param_name = "scale_param"
+
+    def params(self, *bottoms: Shape) -> list[Param]:
+        settings, shape = self.settings, self.operand_shape(*bottoms)
+        multiplier = Param(
+            shape, settings.filler if settings.HasField("filler") else FillerParameter(value=1)
+        )
+        return [multiplier, Param(shape, settings.bias_filler)][len(bottoms) - 1 : 1 + settings.bias_term]
+
+    @staticmethod
+    def normalization(run: Run, s: Array, b: Array | None = None) -> Normalization:
+        zeros = run.xp.zeros_like(s)
+        return Normalization(zeros, zeros + 1, False, s, zeros if b is None else b)
+
+    def forward(self, run: Run, x: Array, s: Array, b: Array | None = None) -> tuple[Array, Any]:
+        if self.by_channel(x.shape, s.shape) and math.prod(x.shape):
+            normalization = self.normalization(run, s, b)
+            return normalization.forward(run.ops, x), (x, normalization)
+        y = x * self.spread(run, s, x.shape)
+        return y if b is None else y + self.spread(run, b, x.shape), (x, s)
+
+    def backward(self, run: Run, saved: Any, dy: Array) -> list[Array | None]:
+        x, s = saved
+        if isinstance(s, Normalization):
+            return s.backward(run.ops, x, dy, run.needs[0], any(run.needs[1:]))
+        return [
+            dy * self.spread(run, s, x.shape) if run.needs[0] else None,
+            self.gather(run, dy * x, s.shape) if run.needs[1] else None,
+            self.gather(run, dy, s.shape) if any(run.needs[2:]) else None,
+        ]

@@ -1,0 +1,336 @@
+"""pycaffe's `Net`."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from minicaffe import seeds
+from minicaffe.blob import Blob
+from minicaffe.engine import report
+from minicaffe.engine.engine import Engine, check_param_shapes
+from minicaffe.engine.fusion import Chain
+from minicaffe.engine.parameters import Parameters
+from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
+from minicaffe.formats.document import Document
+from minicaffe.formats.paths import PathLike
+from minicaffe.formats.prototxt import read_net
+from minicaffe.formats.weights import read_weights, write_weights
+from minicaffe.graph import Graph
+from minicaffe.proto.caffe_pb2 import TEST, TRAIN
+
+Arrays = dict[str, np.ndarray]
+Callback = Callable[[int], object]
+
+
+class NetLayer:
+    """A layer as scripts see it."""
+
+    def __init__(self, type: str, blobs: list[Blob]) -> None:
+        self.type, self.blobs = type, blobs
+
+    def __repr__(self) -> str:
+        return f"<{self.type} layer with {len(self.blobs)} blobs>"
+
+
+class Net:
+    """A net in one phase: `Net(prototxt, phase, weights=...)`, or the older `Net(prototxt, weights, phase)`."""
+
+    def __init__(
+        self,
+        network_file: PathLike | Document,
+        phase: Any,
+        level: int = 0,
+        stages: Iterable[str] | None = None,
+        weights: PathLike | None = None,
+        *,
+        dtype: Any = "float32",
+        seed: int | None = None,
+    ) -> None:
+        if isinstance(phase, str | os.PathLike):
+            weights, phase, level = phase, level, 0
+        if phase not in (TRAIN, TEST):
+            raise CaffeError(f"the phase must be TRAIN or TEST, got {phase!r}")
+        document = network_file if isinstance(network_file, Document) else read_net(network_file)
+        stages = [stages] if isinstance(stages, str) else stages or ()
+        graph = self.graph = Graph(
+            document, phase, level, stages, seed=seeds.next_seed() if seed is None else seed
+        )
+        report.check_memory(graph, np.dtype(dtype).itemsize)
+        self._parameters = Parameters(graph, np.dtype(dtype))
+        self._engine = Engine(graph, self._parameters.blobs, np.dtype(dtype))
+        self._debug_info: bool = document.message.debug_info
+        self._callbacks: tuple[list[Callback], ...] = ([], [], [], [])
+        self._reviewed = False
+
+        self._blobs, self._blob_names = self._engine.blobs, graph.blob_names
+        self._layer_names = [node.name for node in graph.nodes]
+        self._layer_indices = {node.name: node.index for node in reversed(graph.nodes)}
+        self._blob_loss_weights = [0.0] * len(self._blobs)
+        for node in graph.nodes:
+            for blob, weight in zip(node.top_ids, node.loss_weights):
+                self._blob_loss_weights[blob] = weight
+        self.layers = [NetLayer(node.type, blobs) for node, blobs in zip(graph.nodes, self._parameters.blobs)]
+        self.blobs = OrderedDict(zip(self._blob_names, self._blobs))
+        self.layer_dict = OrderedDict(zip(self._layer_names, self.layers))
+        self.params = OrderedDict(
+            (name, x.blobs) for name, x in zip(self._layer_names, self.layers) if x.blobs
+        )
+        self.blob_loss_weights = OrderedDict(zip(self._blob_names, self._blob_loss_weights))
+        self.top_names = OrderedDict((node.name, list(node.tops)) for node in graph.nodes)
+        self.bottom_names = OrderedDict((node.name, list(node.bottoms)) for node in graph.nodes)
+        self.inputs, self.outputs = list(graph.inputs), list(graph.outputs)
+
+        report.log_structure(graph)
+        for warning in graph.warnings:
+            report.log_warning(warning)
+        if weights is not None:
+            self.copy_from(weights)
+
+    def __repr__(self) -> str:
+        count = sum(blob.count for _, _, blob in self._parameters.learnable)
+        inputs = ", ".join(f"{name} {shape_text(self.blobs[name].shape)}" for name in self.inputs) or "none"
+        return (
+            f"<Net {self.graph.name!r} in {('TRAIN', 'TEST')[self.graph.phase]}: {len(self.layers)} layers, "
+            f"{count:,} parameters; inputs: {inputs}; outputs: {', '.join(self.outputs) or 'none'}>"
+        )
+
+    # Passes
+
+    def forward(
+        self,
+        blobs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **inputs: Any,
+    ) -> Arrays:
+        """Run the layers from `start` to `end`. Gives copies of the outputs, or of `end`'s tops, and of `blobs`."""
+        first, last = self._index(start, 0), self._index(end, len(self.layers) - 1)
+        for name, values in self._given(inputs, self.inputs, "Input blob", "inputs", "Input"):
+            self.blobs[name].data_slot.write(values)
+        self._forward(first, last)
+        names = self.outputs if end is None else self.graph.nodes[last].tops
+        return {name: self.blobs[name].data_slot.copy() for name in [*names, *(blobs or ())]}
+
+    def backward(
+        self,
+        diffs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **tops: Any,
+    ) -> Arrays:
+        """Run back from `start` to `end`. Gives copies of the diffs of the inputs, or of `end`'s bottoms."""
+        first, last = self._index(start, len(self.layers) - 1), self._index(end, 0)
+        for name, values in self._given(tops, self.outputs, "Top diff", "outputs", "Diff"):
+            self.blobs[name].diff[...] = values
+        self._backward(first, last)
+        names = self.inputs if end is None else self.graph.nodes[last].bottoms
+        return {name: self.blobs[name].diff.copy() for name in [*names, *(diffs or ())]}
+
+    def _index(self, name: str | None, default: int) -> int:
+        if name is not None and name not in self._layer_indices:
+            raise ValueError(
+                f"the net has no layer {quoted(name)}; {did_you_mean(name, self._layer_indices) or 'see net.layer_dict'}"
+            )
+        return default if name is None else self._layer_indices[name]
+
+    def _given(
+        self, arrays: Mapping[str, Any], names: list[str], kind: str, side: str, short: str
+    ) -> list[tuple[str, Any]]:
+        """Keyword arrays, checked. The messages begin as pycaffe's do."""
+        if arrays and set(arrays) != set(names):
+            raise CaffeError(
+                f"{kind} arguments do not match net {side}.",
+                help=f"the {side} are {', '.join(names) or 'none'}",
+            )
+        for name, values in arrays.items():
+            given, wanted = np.shape(values), self.blobs[name].shape
+            spreads = len(given) <= len(wanted) and all(
+                a in (1, b) for a, b in zip(given[::-1], wanted[::-1])
+            )
+            if given[:1] != wanted[:1] and wanted or not spreads:
+                fault = "is not batch sized" if given[:1] != wanted[:1] else "has the wrong shape"
+                message = f"{short} {fault}: {quoted(name)} is {shape_text(wanted)}, and the array is {shape_text(given)}"
+                raise CaffeError(message, help=f"first call net.blobs[{name!r}].reshape(*array.shape)")
+        return list(arrays.items())
+
+    def _forward(self, start: int, end: int) -> float:
+        return float(self._run_forward(start, end))
+
+    def _run_forward(self, start: int, end: int, once: bool = False) -> Any:
+        self._before_pass(start, end)
+        before, after = self._callbacks[:2]
+        if not (before or after or self._debug_info):
+            return self._engine.forward(start, end, once)
+        loss = 0.0
+        for index in _around(range(start, end + 1), before, after):
+            loss += self._engine.forward(index, index, once)
+            if self._debug_info:
+                report.log_forward(self._engine, self.graph.nodes[index])
+        return loss
+
+    def _backward(self, start: int, end: int, once: bool = False) -> None:
+        self._before_pass(end, start)
+        before, after = self._callbacks[2:]
+        if not (before or after or self._debug_info):
+            self._engine.backward(start, end, once)
+            return
+        for index in _around(range(start, end - 1, -1), before, after):
+            self._engine.backward(index, index, once)
+            if self._debug_info:
+                report.log_backward(self._engine, self.graph.nodes[index])
+
+    def _before_pass(self, first: int, last: int) -> None:
+        if first < 0 or last >= len(self.layers):
+            raise IndexError(f"layers {first} to {last} are out of range: the net has {len(self.layers)}")
+        self._parameters.require_loaded(first, last)
+        if not self._reviewed:
+            self._reviewed = True
+            report.review(self._engine)
+
+    def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Any) -> Arrays:
+        """`forward` for any number of items, a batch at a time."""
+        blobs = list(blobs or ())
+        return _joined([self.forward(blobs, **batch) for batch in self._batch(inputs)], inputs, self)
+
+    def forward_backward_all(
+        self, blobs: Iterable[str] | None = None, diffs: Iterable[str] | None = None, **arrays: Any
+    ) -> tuple[Arrays, Arrays]:
+        """`forward` and `backward` for any number of items, given the inputs and the outputs' diffs."""
+        blobs, diffs, outputs, gradients = list(blobs or ()), list(diffs or ()), [], []
+        for batch in self._batch(arrays):
+            outputs.append(self.forward(blobs, **{k: v for k, v in batch.items() if k in self.inputs}))
+            gradients.append(self.backward(diffs, **{k: v for k, v in batch.items() if k in self.outputs}))
+        return _joined(outputs, arrays, self), _joined(gradients, arrays, self)
+
+    def _batch(self, arrays: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Batches of the net's size. The last is padded with zeros."""
+        counts = {len(values) for values in arrays.values()}
+        if len(counts) != 1 or 0 in counts:
+            raise CaffeError("give one or more arrays by blob name, all with the same number of items")
+        size = self._blobs[0].shape[0]
+        for start in range(0, counts.pop(), size):
+            parts = {name: np.asarray(values[start : start + size]) for name, values in arrays.items()}
+            yield {
+                name: np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)) for name, x in parts.items()
+            }
+
+    def reshape(self) -> None:
+        """Give every blob the shape that follows from the inputs', without computing."""
+        self.graph.infer({name: self.blobs[name].shape for name in self.inputs})
+        for node, blobs in zip(self.graph.nodes, self._parameters.blobs):
+            try:
+                check_param_shapes(node, [blob.shape for blob in blobs])
+            except CaffeError as error:
+                raise self.graph.blame(node, error) from None
+            for blob, shape in zip(node.top_ids, node.top_shapes):
+                self._blobs[blob].reshape(*shape)
+
+    def time_layers(self, iterations: int) -> list[tuple[str, float, float]]:
+        """Each layer's mean seconds forward and backward. A fused chain's count for its first layer."""
+        engine, last = self._engine, len(self.layers) - 1
+        seconds = np.zeros((len(self.layers), 2))
+        self._before_pass(0, last)
+        once = self.graph.phase == TRAIN  # as in training, where the weights change between passes
+        for _ in range(iterations):
+            self.clear_param_diffs()
+            passes = (
+                (engine.forward_steps(0, last), engine.forward_step),
+                (engine.backward_steps(last, 0), engine.backward_step),
+            )
+            with engine.running():
+                for side, (steps, run) in enumerate(passes):
+                    for step in steps:
+                        node, began = step.nodes[0] if isinstance(step, Chain) else step, time.perf_counter()
+                        run(step, once)
+                        engine.finish(node)
+                        seconds[node.index, side] += time.perf_counter() - began
+        return [
+            (name, ahead, back)
+            for name, (ahead, back) in zip(self._layer_names, (seconds / iterations).tolist())
+        ]
+
+    def before_forward(self, callback: Callback) -> None:
+        self._callbacks[0].append(callback)
+
+    def after_forward(self, callback: Callback) -> None:
+        self._callbacks[1].append(callback)
+
+    def before_backward(self, callback: Callback) -> None:
+        self._callbacks[2].append(callback)
+
+    def after_backward(self, callback: Callback) -> None:
+        self._callbacks[3].append(callback)
+
+    # Weights
+
+    def copy_from(self, path: PathLike) -> None:
+        """Load the layers of a weights file, binary or HDF5, that match this net's by name."""
+        self._parameters.load(read_weights(path), quoted(path))
+
+    load_hdf5 = copy_from
+
+    def save(self, path: PathLike) -> None:
+        write_weights(path, self.graph.name, self._parameters.saved())
+
+    def save_hdf5(self, path: PathLike) -> None:
+        write_weights(path, self.graph.name, self._parameters.saved(), hdf5=True)
+
+    def share_with(self, other: Net) -> None:
+        """From now on, use the weights of `other`'s layers of the same names."""
+        self._parameters.share(other._parameters)
+
+    def clear_param_diffs(self) -> None:
+        for _, _, blob in self._parameters.learnable:
+            blob.diff_slot.clear()
+
+    def set_input_arrays(self, data: np.ndarray, labels: np.ndarray) -> None:
+        """Give a first layer of type MemoryData its items."""
+        layer: Any = self.graph.nodes[0].layer
+        if self.graph.nodes[0].type != "MemoryData":
+            raise CaffeError("set_input_arrays needs a net whose first layer is MemoryData")
+        layer.set_arrays(data, labels)
+
+    # The private members of pycaffe that scripts use
+
+    _set_input_arrays = set_input_arrays
+
+    @property
+    def _inputs(self) -> list[int]:
+        return [self._blob_names.index(name) for name in self.inputs]
+
+    @property
+    def _outputs(self) -> list[int]:
+        return [self._blob_names.index(name) for name in self.outputs]
+
+    def _top_ids(self, index: int) -> list[int]:
+        return list(self.graph.nodes[index].top_ids)
+
+    def _bottom_ids(self, index: int) -> list[int]:
+        return list(self.graph.nodes[index].bottom_ids)
+
+
+def _around(indices: range, before: list[Callback], after: list[Callback]) -> Iterator[int]:
+    for index in indices:
+        for callback in before:
+            callback(index)
+        yield index
+        for callback in after:
+            callback(index)
+
+
+def _joined(batches: list[Arrays], given: Mapping[str, Any], net: Net) -> Arrays:
+    """The batches' results end to end, less the padding's. A scalar gives one value for each batch."""
+    count, size = len(next(iter(given.values()))), net._blobs[0].shape[0]
+    padding = math.ceil(count / size) * size - count
+    result = {}
+    for name, first in batches[0].items():
+        values = np.concatenate([np.atleast_1d(batch[name]) for batch in batches])
+        result[name] = values[: len(values) - padding * (len(first) // size)] if first.ndim else values
+    return result

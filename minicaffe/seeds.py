@@ -1,0 +1,29 @@
+"""Where each net's randomness starts."""
+
+from __future__ import annotations
+
+import numpy as np
+
+_generator = np.random.default_rng()
+_epoch = 0
+
+
+def set_random_seed(seed: int) -> None:
+    """Make all that follows reproducible: new nets' weights and data order, and every net's dropout masks."""
+    global _generator, _epoch
+    _generator = np.random.default_rng(int(seed) % (1 << 64))
+    _epoch += 1
+
+
+def epoch() -> int:
+    """How often the seed has been set."""
+    return _epoch
+
+
+def next_seed() -> int:
+    return int(_generator.integers(1 << 63))
+
+
+def derive(seed: int, *path: int) -> int:
+    """An unrelated seed for each `path`."""
+    return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1, np.uint64)[0] >> 1)

@@ -1,0 +1,53 @@
+"""Finding where NaN or infinity came from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minicaffe.errors import CaffeError, quoted
+from minicaffe.graph import Node
+from minicaffe.net import Net
+
+
+class Diverged(CaffeError):
+    """Training met NaN or infinity. Earlier snapshots are untouched."""
+
+
+def _is_finite(values: Any) -> bool:
+    values = np.asarray(values)
+    return bool(np.isfinite([values.min(initial=0), values.max(initial=0)]).all())
+
+
+def _error(net: Net, node: Node, what: str, iteration: int) -> CaffeError:
+    cure = (
+        "lower base_lr, or set clip_gradients, and check how the data is scaled"
+        if node.bottoms
+        else "check the data"
+    )
+    message = f"training has diverged: {what} first held NaN or infinity, at iteration {iteration}"
+    return net.graph.blame(node, Diverged(message, help=cure))
+
+
+def check_weights(net: Net, iteration: int) -> None:
+    for node, place, blob in net._parameters.learnable:
+        if not _is_finite(blob.data_slot.peek()):
+            raise _error(net, node, f"its blob {place}", iteration)
+
+
+def explain_loss(net: Net, iteration: int) -> CaffeError:
+    """The error for a loss that is not finite, which names the first layer that was not."""
+    engine, nodes = net._engine, net.graph.nodes
+    with engine.running():
+        for node in nodes:
+            for place, blob in enumerate(engine.params[node.index]):
+                # BatchNorm's statistics follow from its bottom, which has been looked at.
+                if node.params[place].learned and not _is_finite(blob.data_slot.peek()):
+                    return _error(net, node, f"its blob {place}", iteration)
+            for place, (name, index) in enumerate(zip(node.tops, node.top_ids)):
+                top = engine.blobs[index].data_slot.peek()
+                # The blob shows the last of the layers that work in place on it, so run this one alone.
+                if not _is_finite(top) and not _is_finite(engine.replay(node).get((node.index, place), top)):
+                    return _error(net, node, f"its top {quoted(name)}", iteration)
+    return _error(net, next(node for node in nodes if any(node.loss_weights)), "its weighted loss", iteration)

@@ -1,0 +1,331 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from minicaffe import seeds
+from minicaffe.engine.report import log_warning
+from minicaffe.errors import CaffeError, quoted
+from minicaffe.formats.document import Document
+from minicaffe.formats.paths import PathLike, resolve
+from minicaffe.formats.prototxt import read_solver
+from minicaffe.formats.snapshots import Snapshots, weights_of
+from minicaffe.formats.state import NetProgress, Progress, State, read_state
+from minicaffe.log import logger
+from minicaffe.net import Net
+from minicaffe.proto.caffe_pb2 import SolverParameter
+from minicaffe.solver import divergence, settings
+from minicaffe.solver.optimizer import Optimizer
+
+# Weights can go bad without the loss showing it, as under MAX pooling.
+WEIGHT_CHECK_INTERVAL = 200
+
+
+class Observer(Protocol):
+    def on_step(self, solver: Solver, loss: float, rate: float) -> None: ...
+
+    def on_test(self, solver: Solver, index: int, scores: dict[str, np.ndarray]) -> None: ...
+
+
+class Solver:
+    """Trains the net that a solver file names. `net` stands in for that one, if it is given."""
+
+    fixed_type: ClassVar[str | None] = None
+
+    @staticmethod
+    def read(solver_file: PathLike | Document) -> Document:
+        return solver_file if isinstance(solver_file, Document) else read_solver(solver_file)
+
+    def __init__(self, solver_file: PathLike | Document, net: Document | None = None) -> None:
+        document = self._document = self.read(solver_file)
+        param = self.param = document.message
+        if self.fixed_type:
+            if param.HasField("type") and param.type != self.fixed_type:
+                message = f"this is a {quoted(param.type)} solver, but it was given to {type(self).__name__}"
+                raise document.error(message, "type", help="use get_solver, which follows the file")
+            param.type = self.fixed_type
+        for problem in settings.problems(document):
+            raise problem
+        if param.random_seed >= 0:
+            seeds.set_random_seed(param.random_seed)
+        self._seed = seeds.next_seed()
+        choices = enumerate(settings.nets(document, net))
+        self.net, *self.test_nets = (Net(*choice, seed=seeds.derive(self._seed, i)) for i, choice in choices)
+        for test_net in self.test_nets:
+            test_net._reviewed = True  # its weights are the train net's
+        self._share_weights()
+        for path in (part.strip() for listed in param.weights for part in listed.split(",") if part.strip()):
+            logger.info("Finetuning from %s", path)
+            self._load(resolve(path, document.folder))
+        self._optimizer = Optimizer(self.net, param)
+        self._snapshots = Snapshots(self._prefix(), param.snapshot_format == SolverParameter.HDF5)
+        self._prepared, self._resumed_from = False, None
+        self._iter = self._rate_step = 0
+        self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
+        self._losses: deque[float] = deque(maxlen=param.average_loss)
+        self._last_display = (0, time.perf_counter())
+        self._stop_wanted = self._snapshot_wanted = self._policy_checked = False
+        self._saved_iter: int | None = None
+        self.observers: list[Observer] = []
+        self.stopped_early = False
+        self.last_snapshot: tuple[Path, Path] | None = None
+        logger.info("Solver scaffolding done.")
+
+    def __repr__(self) -> str:
+        return f"<{self.param.type} solver of {self.net.graph.name!r} at iteration {self.iter} of {self.param.max_iter}>"
+
+    def _prefix(self) -> str:
+        prefix, path = self.param.snapshot_prefix, self._document.path or Path("solver")
+        if not prefix:
+            return str(path.with_suffix(""))
+        return (
+            os.path.join(prefix, path.stem) if os.path.isdir(prefix) or prefix.endswith("/") else str(prefix)
+        )
+
+    def _share_weights(self) -> None:
+        for net in self.test_nets:
+            net.share_with(self.net)
+
+    def _load(self, path: PathLike) -> None:
+        self.net.copy_from(path)
+        shared = {id(blob.data_slot) for _, _, blob in self.net._parameters.learnable}
+        for net in self.test_nets:
+            if any(id(blob.data_slot) not in shared for _, _, blob in net._parameters.learnable):
+                net.copy_from(path)
+
+    @property
+    def iter(self) -> int:
+        return self._iter
+
+    @property
+    def lr(self) -> float:
+        """The rate of the coming iteration."""
+        if not self._policy_checked:
+            for problem in settings.policy_problems(self._document):
+                raise problem
+            for warning in settings.warnings(self._document):
+                log_warning(warning)
+            self._policy_checked = True
+        return settings.rate(
+            self.param, self._iter, settings.rate_step(self.param, self._iter, self._rate_step)
+        )
+
+    def add_callback(self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]) -> None:
+        self._callbacks.append((on_start, on_gradients_ready))
+
+    def share_weights(self, net: Net) -> None:
+        net.share_with(self.net)
+
+    def request_stop(self) -> None:
+        """Stop once the iteration in hand is done. Safe in a signal handler."""
+        self._stop_wanted = True
+
+    def request_snapshot(self) -> None:
+        """Save once the iteration in hand is done. Safe in a signal handler."""
+        self._snapshot_wanted = True
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self._iter % interval == 0
+
+    # Iterations
+
+    def step(self, iterations: int) -> None:
+        """Train for so many iterations, with the tests, log lines and snapshots that fall due."""
+        param, end = self.param, self._iter + iterations
+        self._losses, self.stopped_early = deque(maxlen=param.average_loss), False
+        if param.snapshot > 0:
+            self._prepare_snapshots()
+        while self._iter < end:
+            rate = self.lr
+            tests = self._is_due(param.test_interval) and (self._iter > 0 or param.test_initialization)
+            if not tests or self._test_all():
+                loss = self._iterate()
+                for observer in self.observers:
+                    observer.on_step(self, loss, rate)
+                if self._is_due(param.snapshot) or self._snapshot_wanted:
+                    self.snapshot()
+            if self._stop_wanted:
+                self._stop_wanted, self.stopped_early = False, True
+                return
+
+    def _iterate(self) -> float:
+        net, param, last = self.net, self.param, len(self.net.layers) - 1
+        displays = self._is_due(param.display)
+        net._debug_info = displays and param.debug_info
+        net.clear_param_diffs()
+        for on_start, _ in self._callbacks:
+            on_start()
+        total = 0.0
+        for _ in range(param.iter_size):
+            net._engine.drop_diffs()
+            total += float(net._run_forward(0, last, once=True))
+            if not math.isfinite(total):
+                raise divergence.explain_loss(net, self._iter)
+            net._backward(last, 0, once=True)
+        self._losses.append(total / param.iter_size)
+        if displays:
+            self._display()
+        for _, on_gradients_ready in self._callbacks:
+            on_gradients_ready()
+        self.apply_update()
+        if self._is_due(WEIGHT_CHECK_INTERVAL):
+            divergence.check_weights(net, self._iter)
+        return total / param.iter_size
+
+    def apply_update(self) -> None:
+        """Update the weights from the diffs that they hold, and count an iteration."""
+        rate, step = self.lr, settings.rate_step(self.param, self._iter, self._rate_step)
+        if step != self._rate_step and self.param.lr_policy == "multistep":
+            logger.info("MultiStep Status: Iteration %d, step = %d", self._iter, step)
+        self._rate_step = step
+        if self._is_due(self.param.display):
+            logger.info("Iteration %d, lr = %g", self._iter, rate)
+        with self.net._engine.running():
+            norm = self._optimizer.apply(self._optimizer.step_rate(rate, self._iter))
+        if norm is not None:
+            self._optimizer.log_clipping(float(norm))
+        self._iter += 1
+
+    def _smoothed_loss(self) -> float:
+        return sum(self._losses) / len(self._losses)
+
+    def _display(self) -> None:
+        (before, then), now = self._last_display, time.perf_counter()
+        self._last_display = (self._iter, now)
+        speed = f"{(self._iter - before) / (now - then):g} iter/s, {now - then:g}s/{self.param.display} iters"
+        logger.info("Iteration %d (%s), loss = %g", self._iter, speed, self._smoothed_loss())
+        _log_outputs(
+            "Train", self.net, {name: self.net.blobs[name].data_slot.peek() for name in self.net.outputs}
+        )
+
+    def solve(self, state_file: PathLike | None = None) -> None:
+        """Train to `max_iter`, after restoring `state_file` if it is given."""
+        param = self.param
+        logger.info("Solving %s", self.net.graph.name)
+        logger.info("Learning Rate Policy: %s", param.lr_policy)
+        if state_file is not None:
+            self.restore(state_file)
+        if param.snapshot_after_train:
+            self._prepare_snapshots()
+        self.step(param.max_iter - self._iter)
+        if param.snapshot_after_train and self._saved_iter != self._iter:
+            self.snapshot()
+        if self.stopped_early:
+            logger.info("Optimization stopped early.")
+            return
+        if self._is_due(param.display):
+            self._losses.append(self.net._forward(0, len(self.net.layers) - 1))
+            logger.info("Iteration %d, loss = %g", self._iter, self._smoothed_loss())
+        if self._is_due(param.test_interval):
+            self._test_all()
+        logger.info("Optimization Done.")
+
+    # Tests
+
+    def _test_all(self) -> bool:
+        """Run every test net. If a stop comes first, wind them back, so that a resumed run tests the same data."""
+        self._share_weights()
+        marks = [(list(net._engine.counts), list(net._engine.states)) for net in self.test_nets]
+        if all(self._test(index, net) for index, net in enumerate(self.test_nets)):
+            return True
+        logger.info("Test interrupted.")
+        for net, (counts, states) in zip(self.test_nets, marks):
+            net._engine.counts, net._engine.states = counts, states
+        return False
+
+    def _test(self, index: int, net: Net) -> bool:
+        logger.info("Iteration %d, Testing net (#%d)", self._iter, index)
+        count, loss = self.param.test_iter[index], 0.0
+        sums: dict[str, np.ndarray] = {}
+        for _ in range(count):
+            if self._stop_wanted:
+                return False
+            loss += net._forward(0, len(net.layers) - 1)
+            for name in net.outputs:
+                values = net.blobs[name].data_slot.peek().astype(np.float64)
+                if name in sums and sums[name].shape != values.shape:
+                    message = f"output {quoted(name)} changes shape between test batches, so it has no mean"
+                    raise CaffeError(message, help="read it with a Silence layer")
+                sums[name] = sums.get(name, 0) + values
+        scores = {name: np.asarray(total / count) for name, total in sums.items()}
+        if self.param.test_compute_loss:
+            logger.info("Test loss: %g", loss / max(count, 1))
+        _log_outputs("Test", net, scores)
+        for observer in self.observers:
+            observer.on_test(self, index, scores)
+        return True
+
+    # Snapshots
+
+    def _prepare_snapshots(self) -> None:
+        if not self._prepared:
+            self._snapshots.prepare(self._resumed_from)
+            self._prepared = True
+
+    def snapshot(self) -> None:
+        """Save the weights, and all that an exact resume needs."""
+        self._snapshot_wanted = False
+        self._prepare_snapshots()
+        divergence.check_weights(self.net, self._iter)
+        progress = Progress(
+            self.param.type, self._seed, [_progress(net) for net in (self.net, *self.test_nets)]
+        )
+        state = State(
+            self._iter, "", self._rate_step, [slot.peek() for slot in self._optimizer.history], progress
+        )
+        layers = self.net._parameters.saved(self.param.snapshot_diff)
+        self.last_snapshot = self._snapshots.save(self._iter, self.net.graph.name, layers, state)
+        self._saved_iter = self._iter
+
+    def restore(self, state_file: Any) -> None:
+        """Go on from a `.solverstate` file, ours or Caffe's."""
+        logger.info("Restoring previous solver status from %s", state_file)
+        state, source = read_state(state_file), quoted(state_file)
+        if state.progress and state.progress.solver_type != self.param.type:
+            message = f"{source} was written by a {state.progress.solver_type} solver, and this is {self.param.type}"
+            raise CaffeError(message, help="to change the solver type, start from the weights with --weights")
+        self._optimizer.check_history(state.history, source)
+        if state.learned_net:
+            self._load(weights_of(state_file, state))
+        self._optimizer.load_history(state.history)
+        self._iter, self._rate_step = state.iter, state.current_step
+        self._last_display = (self._iter, time.perf_counter())
+        self._prepared, self._resumed_from, self._saved_iter = False, state_file, None
+        if state.progress:
+            self._seed = state.progress.seed
+            for index, (net, progress) in enumerate(zip((self.net, *self.test_nets), state.progress.nets)):
+                _resume(net, seeds.derive(self._seed, index), progress)
+
+
+def _progress(net: Net) -> NetProgress:
+    engine = net._engine
+    carried = {index: [np.asarray(x) for x in state] for index, state in enumerate(engine.states) if state}
+    return NetProgress(list(engine.counts), carried, engine.seed, list(engine.origins))
+
+
+def _resume(net: Net, seed: int, progress: NetProgress) -> None:
+    count = len(net.layers)
+    if len(progress.counts) != count:
+        logger.warning("The net has changed since the snapshot, so its data starts again from the beginning.")
+        return
+    net.graph.reseed(seed)
+    states = [progress.carried.get(index) for index in range(count)]
+    origins = progress.mask_origins if len(progress.mask_origins) == count else [0] * count
+    net._engine.resume(progress.mask_seed, list(origins), list(progress.counts), states)
+
+
+def _log_outputs(kind: str, net: Net, outputs: Mapping[str, np.ndarray]) -> None:
+    values = ((name, value) for name, array in outputs.items() for value in array.ravel().tolist())
+    for number, (name, value) in enumerate(values):
+        weight = net.blob_loss_weights[name]
+        tail = f" (* {weight:g} = {weight * value:g} loss)" if weight else ""
+        logger.info("    %s net output #%d: %s = %g%s", kind, number, name, value, tail)
