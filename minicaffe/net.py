@@ -40,7 +40,7 @@ class NetLayer:
 
 
 class Net:
-    """A net in one phase: `Net(prototxt, phase, weights=...)`, or the older `Net(prototxt, weights, phase)`."""
+    """A net in one phase: `Net(prototxt, phase, weights=...)`, or `Net(prototxt, weights, phase)`."""
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class Net:
         end: str | None = None,
         **inputs: Any,
     ) -> Arrays:
-        """Run the layers from `start` to `end`. Gives copies of the outputs, or of `end`'s tops, and of `blobs`."""
+        """Run layers `start` to `end`. Gives copies of the outputs, or of `end`'s tops, and of `blobs`."""
         first, last = self._index(start, 0), self._index(end, len(self.layers) - 1)
         for name, values in self._given(inputs, self.inputs, "Input blob", "inputs", "Input"):
             self.blobs[name].data_slot.write(values)
@@ -135,9 +135,8 @@ class Net:
 
     def _index(self, name: str | None, default: int) -> int:
         if name is not None and name not in self._layer_indices:
-            raise ValueError(
-                f"the net has no layer {quoted(name)}; {did_you_mean(name, self._layer_indices) or 'see net.layer_dict'}"
-            )
+            cure = did_you_mean(name, self._layer_indices) or "see net.layer_dict"
+            raise ValueError(f"the net has no layer {quoted(name)}; {cure}")
         return default if name is None else self._layer_indices[name]
 
     def _given(
@@ -156,7 +155,8 @@ class Net:
             )
             if given[:1] != wanted[:1] and wanted or not spreads:
                 fault = "is not batch sized" if given[:1] != wanted[:1] else "has the wrong shape"
-                message = f"{short} {fault}: {quoted(name)} is {shape_text(wanted)}, and the array is {shape_text(given)}"
+                sizes = f"{quoted(name)} is {shape_text(wanted)}, and the array is {shape_text(given)}"
+                message = f"{short} {fault}: {sizes}"
                 raise CaffeError(message, help=f"first call net.blobs[{name!r}].reshape(*array.shape)")
         return list(arrays.items())
 

@@ -216,7 +216,7 @@ class Engine:
         return record.run.ops is self.ops
 
     def replay(self, last: Node) -> dict[Version, Array]:
-        """Run `last` alone as it ran before, after the nodes whose overwritten values it read. Give all tops."""
+        """Run `last` as it ran before, after the nodes whose overwritten values it read. Give all tops."""
         wanted, pending = {last.index}, [last]
         while pending:
             node = pending.pop()
@@ -272,7 +272,7 @@ class Engine:
         return not any(chain.nodes[-1].loss_weights)
 
     def backward(self, start: int, end: int, once: bool = False) -> None:
-        """Run nodes `start` down to `end`. With `once`, let go of what forward saved, as soon as it is used."""
+        """Run nodes `start` down to `end`. With `once`, free what forward saved as soon as it is used."""
         with self.running():
             for step in self.backward_steps(start, end):
                 self.backward_step(step, once)
@@ -320,7 +320,7 @@ class Engine:
         self._give_diffs(node, diffs)
 
     def _top_diffs(self, node: Node) -> list[Array]:
-        dys = []
+        dys: list[Array] = []
         for place, (index, weight) in enumerate(zip(node.top_ids, node.loss_weights)):
             slot = self.blobs[index].diff_slot
             if node.type == "Split" and slot.is_blank and not weight and (dys or place < len(node.tops) - 1):
@@ -369,5 +369,6 @@ def check_param_shapes(node: Node, held: list[Any]) -> None:
     for place, (param, shape) in enumerate(zip(node.params, held)):
         if param.shape != shape:
             bottoms = " and ".join(map(shape_text, node.bottom_shapes))
-            message = f"blob {place} is {shape_text(shape)}, but a bottom of {bottoms} needs {shape_text(param.shape)}"
+            wanted = shape_text(param.shape)
+            message = f"blob {place} is {shape_text(shape)}, but a bottom of {bottoms} needs {wanted}"
             raise CaffeError(message, help="give the net an input of the size that it was built for")

@@ -91,7 +91,7 @@ class Normalized(Chain):
         ]
 
     def backward(self, run: Run, saved: Any, dy: Array) -> tuple[Array | None, list[list[Array | None]], Any]:
-        """The bottom's diff, each node's parameter diffs, and a function that gives the first node's top diff."""
+        """The bottom's diff, each node's parameter diffs, and a function for the first node's top diff."""
         (x, normalization), ops = saved, run.ops
         scales = [isinstance(node.layer, Scale) and any(node.needs[1:]) for node in self.nodes]
         dx, *dparams = normalization.backward(ops, x, dy, self.nodes[0].needs[0], any(scales))

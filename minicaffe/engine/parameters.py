@@ -84,8 +84,8 @@ class Parameters:
         pairs = [(blob, array) for blob, array in zip(blobs, arrays) if array is not None]
         for blob, array in pairs:
             if not _fits(array.shape, blob.shape):
-                place = blobs.index(blob)
-                message = f"blob {place} is {shape_text(blob.shape)}, but in {source} it is {shape_text(array.shape)}"
+                ours, theirs = shape_text(blob.shape), shape_text(array.shape)
+                message = f"blob {blobs.index(blob)} is {ours}, but in {source} it is {theirs}"
                 raise self.graph.blame(node, CaffeError(message, help=RENAME))
         return pairs
 
@@ -148,7 +148,7 @@ class Parameters:
         )
 
     def require_loaded(self, start: int = 0, end: int = 1 << 30) -> None:
-        """Raise if a TEST net would run layers that its weights file lacked, and that nobody has set since."""
+        """Raise if a TEST net would run layers that its weights file lacked, and nobody has set since."""
         self._absent = [
             node for node in self._absent if not start <= node.index <= end or self._is_untouched(node)
         ]
@@ -171,7 +171,7 @@ class Parameters:
             )
             if ours != theirs:
                 shown = [", ".join(map(shape_text, shapes)) or "none" for shapes in (ours, theirs)]
-                message = f"its blobs ({shown[0]}) differ from those ({shown[1]}) of the net that it shares weights with"
+                message = f"its blobs ({shown[0]}) differ from those that it is to share ({shown[1]})"
                 raise self.graph.blame(
                     node, CaffeError(message, help="give both nets inputs of the same size")
                 )

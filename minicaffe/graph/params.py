@@ -38,7 +38,7 @@ def lacks_filler(node: Node) -> bool:
 
 
 def zero_weights_warning() -> CaffeError:
-    message = "its weights start at zero for want of a filler, so no gradient passes through it and it may never learn"
+    message = "its weights start at zero for want of a filler, so the net may never learn"
     return CaffeError(message, help='add weight_filler { type: "xavier" }, or load weights')
 
 

@@ -91,9 +91,10 @@ def connect(
 def _missing_bottom(name: str, node: Node, everything: Sequence[LayerParameter], phase: int) -> str | None:
     for index, spec in enumerate(everything):
         if name in spec.top and name not in spec.bottom:
+            maker = f"layer {quoted(spec.name)} makes it"
             if node.origin is not None and index > node.origin:
-                return f"layer {quoted(spec.name)} makes it, but comes later: layers run in the order of the file"
-            return f"layer {quoted(spec.name)} makes it, but its rules leave it out of this {Phase.Name(phase)} net"
+                return f"{maker}, but comes later: layers run in the order of the file"
+            return f"{maker}, but its rules leave it out of this {Phase.Name(phase)} net"
     return None
 
 

@@ -105,7 +105,7 @@ class Layer:
         return None
 
     def review(self, *params: Any, **_: Any) -> None:
-        """Before the first pass, `warn` of what is suspect in the parameters. Each is a function that gives it."""
+        """Before the first pass, `warn` of what is suspect in the parameters, each given as a function."""
 
     def error(self, field: str, message: str, help: str | None = None) -> CaffeError:
         """A fault at `field`, a dotted path in the layer such as "pooling_param.pad" or "bottom.1"."""

@@ -76,7 +76,9 @@ class BatchNorm(Layer):
             settings.use_global_stats if settings.HasField("use_global_stats") else self.phase == TEST
         )
         if self.phase == TEST and not self.frozen:
-            message = "in TEST this uses the batch's own statistics, so each result depends on the rest of the batch"
+            message = (
+                "in TEST this uses the batch's own statistics, so results depend on the rest of the batch"
+            )
             self.warn("batch_norm_param.use_global_stats", message, "remove use_global_stats")
         for index, blob in enumerate(self.spec.param):
             if blob.lr_mult:

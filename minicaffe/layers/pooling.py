@@ -96,7 +96,7 @@ class Pooled(Layer):
 
 @register("Pooling")
 class Pooling(Pooled):
-    """The maximum (MAX) or mean (AVE) of each window, or a value drawn in proportion to its size (STOCHASTIC).
+    """The maximum (MAX) or mean (AVE) of each window, or a draw weighted by the values (STOCHASTIC).
 
     An axis of size n becomes (n + 2 `pad` - kernel) / `stride` + 1, rounded up unless `round_mode` is FLOOR.
     MAX may have a second top: where each winner is in its plane.

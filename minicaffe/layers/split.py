@@ -11,7 +11,7 @@ from minicaffe.layers.registry import register
 
 @register("Split")
 class Split(Layer):
-    """Every top is the bottom, whose diff is the sum of theirs. One is added wherever a blob is read twice."""
+    """Every top is the bottom, whose diff is the sum of theirs. One is added where a blob is read twice."""
 
     top_count = (1, MANY)
 

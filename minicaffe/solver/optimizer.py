@@ -37,7 +37,7 @@ class Optimizer:
         return rate * math.sqrt(1 - s.momentum2**t) / (1 - s.momentum**t)
 
     def apply(self, step_rate: Any) -> Array | None:
-        """Update every parameter, and leave the update in its diff. Gives the gradient's norm, if it clips."""
+        """Update every parameter, leaving the update in its diff. Gives the gradient's norm, if it clips."""
         ops, s = self.engine.ops, self.settings
         norm, scale = None, 1 / s.iter_size
         if s.clip_gradients >= 0:
@@ -92,7 +92,8 @@ class Optimizer:
         for index, (slot, array) in enumerate(zip(self.history, arrays)):
             if array.size != math.prod(slot.shape):
                 name = quoted(self.learnable[index % len(self.learnable)][0].name)
-                message = f"{source} has a {shape_text(array.shape)} history for layer {name}, not {shape_text(slot.shape)}"
+                found, wanted = shape_text(array.shape), shape_text(slot.shape)
+                message = f"{source} has a {found} history for layer {name}, not {wanted}"
                 raise CaffeError(message, help=cure)
 
     def load_history(self, arrays: Sequence[np.ndarray]) -> None:

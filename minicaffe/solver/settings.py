@@ -39,9 +39,10 @@ def problems(document: Document) -> Iterator[CaffeError]:
     s: SolverParameter = document.message
     yield from _not_among(document, "type", tuple(RULES))
     yield from _not_among(document, "regularization_type", ("L2", "L1"))
-    named = [field for field in TRAIN_NET_FIELDS if s.HasField(field)]  # type: ignore[arg-type]
+    named = [field for field in TRAIN_NET_FIELDS if s.HasField(field)]
     if len(named) != 1:
-        message = f"give exactly one of {', '.join(TRAIN_NET_FIELDS)}; this solver has {' and '.join(named) or 'none'}"
+        given = " and ".join(named) or "none"
+        message = f"give exactly one of {', '.join(TRAIN_NET_FIELDS)}; this solver has {given}"
         yield document.error(message, *named[1:2])
     least = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0, "base_lr": 0}
     for field, bound in least.items():
@@ -142,7 +143,7 @@ def _choice(net: Document, phase: int, extra: NetState) -> NetChoice:
 def nets(document: Document, stand_in: Document | None = None) -> list[NetChoice]:
     """The train net, and then the test nets."""
     s: SolverParameter = document.message
-    train = stand_in or _net(document, (next(f for f in TRAIN_NET_FIELDS if s.HasField(f)),))  # type: ignore[arg-type]
+    train = stand_in or _net(document, (next(f for f in TRAIN_NET_FIELDS if s.HasField(f)),))
     tests = [
         _net(document, (f, i)) for f in ("test_net_param", "test_net") for i in range(len(getattr(s, f)))
     ]

@@ -81,7 +81,7 @@ class Solver:
         logger.info("Solver scaffolding done.")
 
     def __repr__(self) -> str:
-        return f"<{self.param.type} solver of {self.net.graph.name!r} at iteration {self.iter} of {self.param.max_iter}>"
+        return f"<{self.param.type} solver of {self.net.graph.name!r} at iteration {self.iter}>"
 
     def _prefix(self) -> str:
         prefix, path = self.param.snapshot_prefix, self._document.path or Path("solver")
@@ -232,7 +232,7 @@ class Solver:
     # Tests
 
     def _test_all(self) -> bool:
-        """Run every test net. If a stop comes first, wind them back, so that a resumed run tests the same data."""
+        """Run every test net. If a stop comes first, wind them back, for a resumed run to test again."""
         self._share_weights()
         marks = [(list(net._engine.counts), list(net._engine.states)) for net in self.test_nets]
         if all(self._test(index, net) for index, net in enumerate(self.test_nets)):
@@ -291,7 +291,8 @@ class Solver:
         logger.info("Restoring previous solver status from %s", state_file)
         state, source = read_state(state_file), quoted(state_file)
         if state.progress and state.progress.solver_type != self.param.type:
-            message = f"{source} was written by a {state.progress.solver_type} solver, and this is {self.param.type}"
+            writer = quoted(state.progress.solver_type)
+            message = f"{source} was written by a {writer} solver, and this is {quoted(self.param.type)}"
             raise CaffeError(message, help="to change the solver type, start from the weights with --weights")
         self._optimizer.check_history(state.history, source)
         if state.learned_net:

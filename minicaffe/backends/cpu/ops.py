@@ -63,7 +63,7 @@ class CpuOps(Ops):
 
     def embed(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
         result = _empty_like(x, shape, zeros)
-        copy(result[(*region, ...)], x)
+        copy(result[region] if region else result, x)
         return result
 
     def scatter_add(self, rows: Array, index: Array, count: int) -> Array:

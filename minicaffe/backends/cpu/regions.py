@@ -6,10 +6,10 @@
 from __future__ import annotations
 
 import numpy as np
-from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.threads import claim
 
 from minicaffe.backends.cpu import memory, threads
+from minicaffe.backends.cpu.compiler import kernel
+from minicaffe.backends.cpu.threads import claim
 from minicaffe.backends.ops import Array, Shape
 
 Bins = tuple[Array, Array, Array]

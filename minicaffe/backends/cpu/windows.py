@@ -25,7 +25,7 @@ GROUP = 4  # pixels that share each load of a weight
 def _taps(
     size: int, source: int, kernel: int, stride: int, pad: int, dilation: int, back: bool, group: int
 ) -> np.ndarray:
-    """For each `group` of result positions: [number of taps, positions...], then [tap, sources...] for each tap.
+    """For each `group` of results: [number of taps, positions...], then [tap, sources...] for each tap.
 
     A missing position or source is -1. With `back`, results are the window's inputs and sources its outputs.
     """
