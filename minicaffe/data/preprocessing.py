@@ -56,8 +56,7 @@ class Preprocessing:
         transform.mean = self.mean
         return transform
 
-    def image(self, path: Path) -> np.ndarray:
-        """The input for an image file, as a batch of one."""
+    def refuse_unknown_images(self) -> None:
         if self.trained_on == "numbers":
             cure = "give .npy arrays like those, or say how with --scale, and --mean and --rgb if need be"
             raise CaffeError(
@@ -68,6 +67,9 @@ class Preprocessing:
             raise CaffeError(
                 "the net was trained on arrays, which do not tell their channel order", help=cure
             )
+
+    def image(self, path: Path) -> np.ndarray:
+        """The input for an image file, as a batch of one."""
         pixels = images.load(path, self.channels)
         if self.order == "RGB" and len(pixels) >= 3:
             pixels = pixels[[2, 1, 0, 3][: len(pixels)]]
@@ -145,6 +147,7 @@ class Preprocessing:
             mean = fields.pop("mean")
             if mean is not None:
                 mean = read_blob(folder / mean) if isinstance(mean, str) else np.array(mean, np.float32)
-            return cls(mean=mean, **{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+            fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+            return cls(mean=mean, **fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise CaffeError(f"{quoted(folder / FILE)} is damaged: {error}") from None

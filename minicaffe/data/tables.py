@@ -136,6 +136,11 @@ def idx_table(path: Path) -> Table:
     return table
 
 
+def read_npy(path: Path) -> np.ndarray:
+    with _reading(path):
+        return np.lib.format.open_memmap(path, "r")
+
+
 def npz_tables(path: Path) -> dict[str, Table]:
     tables = {}
     with _reading(path), zipfile.ZipFile(path) as archive:

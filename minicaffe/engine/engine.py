@@ -67,6 +67,8 @@ class Engine:
                 blob = blobs.setdefault(index, Blob.blank(shape, self.dtype))
                 if node.type == "Split" and index not in self._overwritten:
                     blob.data_slot = blobs[node.bottom_ids[0]].data_slot
+                if node.layer.top_fills:
+                    blob.data_slot.fill = node.layer.top_fills[place]
                 if (node.index, place) not in self.graph.read:
                     blob.diff_slot.fill = node.loss_weights[place]
         return list(blobs.values())

@@ -70,6 +70,7 @@ class Layer:
     on_host: bool = False  # takes and gives NumPy arrays, and cannot be traced
     fixed_bottoms: tuple[int, ...] = ()  # labels and indices, which `force_backward` passes over
     keeps_tops: ClassVar[bool] = False  # where forward gives None, the blob keeps what it holds
+    top_fills: Sequence[float] = ()  # what each top holds at first, if not zero
     seeded: ClassVar[bool] = False  # uses `context.seed`, so it is built again when a snapshot is restored
     absorbs_relu: bool = False  # forward takes `slope=`, and applies that ReLU to its one top
 
