@@ -15,7 +15,7 @@ def sigmoid(xp: Any, x: Array) -> Array:
 
 
 def softplus(xp: Any, x: Array) -> Array:
-    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+    return xp.maximum(x, 0) + xp.log(xp.exp(-xp.abs(x)) + 1)
 
 
 def linear(x: Array, scale: float, shift: float) -> Array:
@@ -25,9 +25,10 @@ def linear(x: Array, scale: float, shift: float) -> Array:
 
 
 def power(x: Array, exponent: float) -> Array:
-    if exponent in (1, 3, 4):  # a general power of a negative number is many times slower than a product
-        return math.prod([x] * int(exponent - 1), start=x)
-    return x**exponent
+    if exponent == 0 or exponent not in range(-8, 9):
+        return x**exponent
+    product = math.prod([x] * int(abs(exponent) - 1), start=x)  # many times quicker than a general power
+    return product if exponent > 0 else 1 / product
 
 
 class Activation(Layer):

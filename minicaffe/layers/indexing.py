@@ -101,7 +101,7 @@ class Filter(Layer):
         return [x[chosen] for x in bottoms[:-1]], chosen
 
     def backward(self, run: Run, chosen: np.ndarray, *top_diffs: np.ndarray) -> list[np.ndarray]:
-        diffs = [np.zeros(chosen.shape + dy.shape[1:], dy.dtype) for dy in top_diffs]
+        diffs = [np.zeros_like(dy, shape=chosen.shape + dy.shape[1:]) for dy in top_diffs]
         for dx, dy in zip(diffs, top_diffs):
             dx[chosen] = dy
         return diffs

@@ -16,24 +16,34 @@ from minicaffe.layers.registry import register
 Arrays = Sequence[Array]
 
 
+def _thirds(gates: Array) -> Arrays:
+    size = gates.shape[-1] // 3
+    return gates[..., :size], gates[..., size : 2 * size], gates[..., 2 * size :]
+
+
 def lstm_cell(xp: Any, z: Array, c: Array, cont: Array) -> tuple[Array, Array, Arrays]:
-    """The next h and c, and what `lstm_cell_grad` needs."""
+    """The next h and c, and what `lstm_slopes` needs."""
     size = c.shape[-1]
-    gates = sigmoid(xp, z[..., : 3 * size])
-    i, f, o = (gates[..., k * size : (k + 1) * size] for k in range(3))
-    g, kept = xp.tanh(z[..., 3 * size :]), cont * c
+    gates, g, kept = sigmoid(xp, z[..., : 3 * size]), xp.tanh(z[..., 3 * size :]), cont * c
+    i, f, o = _thirds(gates)
     c = f * kept + i * g
     squashed = xp.tanh(c)
-    return o * squashed, c, (i, f, o, g, kept, squashed)
+    return o * squashed, c, (gates, g, kept, squashed)
 
 
-def lstm_cell_grad(xp: Any, saved: Arrays, cont: Array, dh: Array, dc: Array) -> tuple[Array, Array]:
+def lstm_slopes(xp: Any, saved: Arrays, cont: Array) -> Arrays:
+    """How h moves with c, how c (for o: h) moves with z, and how c moves with the previous c."""
+    gates, g, kept, squashed = saved
+    (i, f, o), (di, df, do) = _thirds(gates), _thirds(gates * (1 - gates))
+    with_z = xp.concatenate([di * g, df * kept, do * squashed, i * (1 - g * g)], -1)
+    return o * (1 - squashed * squashed), with_z, f * cont
+
+
+def lstm_cell_grad(xp: Any, slopes: Arrays, dh: Array, dc: Array) -> tuple[Array, Array]:
     """The diffs of z and of the previous c."""
-    i, f, o, g, kept, squashed = saved
-    dc = dc + dh * o * (1 - squashed * squashed)
-    written, carried = dc * i, dc * f
-    dz = [written * g * (1 - i), carried * kept * (1 - f), dh * squashed * o * (1 - o), written * (1 - g * g)]
-    return xp.concatenate(dz, -1), carried * cont
+    with_c, with_z, with_previous = slopes
+    dc = dc + dh * with_c
+    return xp.concatenate([dc, dc, dh, dc], -1) * with_z, dc * with_previous
 
 
 def _steps_as_rows(run: Run, x: Array) -> Array:
@@ -48,10 +58,14 @@ class Recurrent(Layer):
     fixed_bottoms = (1,)
 
     def cell(self, xp: Any, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
-        """The next state, and what `cell_grad` needs."""
+        """The next state, and what `slopes` needs."""
         raise NotImplementedError
 
-    def cell_grad(self, xp: Any, saved: Arrays, cont: Array, *diffs: Array) -> Arrays:
+    def slopes(self, xp: Any, saved: Arrays, cont: Array) -> Arrays:
+        """The cell's derivatives, for all the steps at once."""
+        raise NotImplementedError
+
+    def cell_grad(self, xp: Any, slopes: Arrays, *diffs: Array) -> Arrays:
         """The diffs of z and of the previous state without h, given those of the next state."""
         raise NotImplementedError
 
@@ -126,12 +140,12 @@ class Recurrent(Layer):
         ops, xp, (feeds, wh, flags, carried, kept, read) = run.ops, run.xp, saved
         dh, *read_diffs = self.read_out_grad(run, read, _steps_as_rows(run, dy))
 
-        def step(diffs: Arrays, dh: Array, flag: Array, *kept: Array) -> tuple[list[Array], Arrays]:
-            dz, *rest = self.cell_grad(xp, kept, flag, diffs[0] + dh, *diffs[1:])
+        def step(diffs: Arrays, dh: Array, flag: Array, *slopes: Array) -> tuple[list[Array], Arrays]:
+            dz, *rest = self.cell_grad(xp, slopes, diffs[0] + dh, *diffs[1:])
             return [flag * ops.matmul(dz, wh), *rest], [dz]
 
-        zeros = [ops.zeros(dy.shape[1:])] * self.states
-        [dz] = ops.scan(step, zeros, [dh.reshape(dy.shape), flags, *kept], reverse=True)[1]
+        zeros, slopes = [ops.zeros(dy.shape[1:])] * self.states, self.slopes(xp, kept, flags)
+        [dz] = ops.scan(step, zeros, [dh.reshape(dy.shape), flags, *slopes], reverse=True)[1]
         rows = _steps_as_rows(run, dz)
         bottom_diffs, weight_diffs = [], []
         for index, (shape, fed, weights) in zip((0, 2), feeds):
@@ -163,8 +177,11 @@ class LSTM(Recurrent):
         h, c, saved = lstm_cell(xp, z, state[1], cont)
         return [h, c], saved
 
-    def cell_grad(self, xp: Any, saved: Arrays, cont: Array, *diffs: Array) -> Arrays:
-        return lstm_cell_grad(xp, saved, cont, *diffs)
+    def slopes(self, xp: Any, saved: Arrays, cont: Array) -> Arrays:
+        return lstm_slopes(xp, saved, cont)
+
+    def cell_grad(self, xp: Any, slopes: Arrays, *diffs: Array) -> Arrays:
+        return lstm_cell_grad(xp, slopes, *diffs)
 
 
 @register("RNN")
@@ -187,8 +204,11 @@ class RNN(Recurrent):
         h = xp.tanh(z)
         return [h], [h]
 
-    def cell_grad(self, xp: Any, saved: Arrays, cont: Array, *diffs: Array) -> Arrays:
-        return [diffs[0] * (1 - saved[0] * saved[0])]
+    def slopes(self, xp: Any, saved: Arrays, cont: Array) -> Arrays:
+        return [1 - saved[0] * saved[0]]
+
+    def cell_grad(self, xp: Any, slopes: Arrays, *diffs: Array) -> Arrays:
+        return [diffs[0] * slopes[0]]
 
     def read_out(self, run: Run, h: Array, *blobs: Array) -> tuple[Array, Arrays]:
         weights, bias = blobs
@@ -225,5 +245,5 @@ class LSTMUnit(Layer):
         return [c, h], (saved, cont[..., None])
 
     def backward(self, run: Run, saved: tuple[Arrays, Array], dc: Array, dh: Array) -> list[Array]:
-        dz, dc = lstm_cell_grad(run.xp, *saved, dh, dc)
+        dz, dc = lstm_cell_grad(run.xp, lstm_slopes(run.xp, *saved), dh, dc)
         return [dc, dz]

@@ -11,8 +11,6 @@ from minicaffe.layers.checks import need_axes, positive
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import ReductionParameter
 
-FEW = 16  # up to this many, finding the maxima one by one beats sorting
-
 
 @register("Reduction")
 class Reduction(Layer):
@@ -88,13 +86,9 @@ class ArgMax(Layer):
 
 
 def _largest(xp: Any, rows: Array, count: int) -> Array:
-    if count > FEW:
-        return xp.argsort(rows, axis=-1, stable=True)[..., : -count - 1 : -1]
-    left = rows[..., ::-1]  # argmax takes the first of equals
-    if count > 1:
-        left = xp.maximum(left, xp.finfo(rows.dtype).min)  # so that -inf can mark what is taken
-    found = [left.argmax(axis=-1, keepdims=True)]
-    while len(found) < count:
-        left = xp.where(xp.arange(rows.shape[-1]) == found[-1], -math.inf, left)
-        found.append(left.argmax(axis=-1, keepdims=True))
-    return rows.shape[-1] - 1 - xp.concatenate(found, -1)
+    size = rows.shape[-1]
+    if count == 1:
+        return size - 1 - rows[..., ::-1].argmax(axis=-1, keepdims=True)  # argmax takes the first of equals
+    # With the losers all made equal, there is little left to sort.
+    least = xp.partition(rows, size - count, axis=-1)[..., size - count, None]
+    return xp.argsort(xp.where(rows < least, -math.inf, rows), axis=-1, stable=True)[..., : -count - 1 : -1]

@@ -136,12 +136,12 @@ class Tile(Layer):
         axis = self.axis(self.spec.tile_param.axis, x, "tile_param.axis")
         return (*x[:axis], x[axis] * self.tiles, *x[axis + 1 :])
 
-    def forward(self, run: Run, x: Array) -> tuple[Array, Shape]:
-        copies = run.xp.repeat(run.xp.expand_dims(x, axis := self.along(x)), self.tiles, axis)
-        return copies.reshape(self.shapes(x.shape)), copies.shape
+    def forward(self, run: Run, x: Array) -> tuple[Array, tuple[Shape, Shape]]:
+        axis = self.spec.tile_param.axis % x.ndim
+        runs = run.ops.reshape(x, (math.prod(x.shape[:axis]), 1, math.prod(x.shape[axis:])))
+        copies = run.xp.repeat(runs, self.tiles, 1)
+        return copies.reshape(self.shapes(x.shape)), (x.shape, copies.shape)
 
-    def backward(self, run: Run, copies: Shape, dy: Array) -> Array:
-        return dy.reshape(copies).sum(axis=self.along(dy))
-
-    def along(self, x: Array) -> int:
-        return self.spec.tile_param.axis % x.ndim
+    def backward(self, run: Run, saved: tuple[Shape, Shape], dy: Array) -> Array:
+        shape, copies = saved
+        return run.ops.reshape(dy, copies).sum(axis=1).reshape(shape)

@@ -88,6 +88,11 @@ class Judged(Layer):
         kept = run.xp.ones_like(labels) if self.ignored is None else run.xp.trunc(labels) != self.ignored
         return rows, self.indices(run, labels, classes, "label", self.ignored), kept.astype(scores.dtype)
 
+    def like_scores(self, run: Run, rows: Array, shape: Shape) -> Array:
+        """The reverse of `by_position`."""
+        axis = self.class_axis % len(shape)
+        return run.xp.moveaxis(rows.reshape(*shape[:axis], *shape[axis + 1 :], shape[axis]), -1, axis)
+
 
 @register("SoftmaxWithLoss")
 class SoftmaxWithLoss(Judged):
@@ -112,10 +117,6 @@ class SoftmaxWithLoss(Judged):
             raise self.error("loss_param.class_weighting", message)
         return [(), scores][: max(len(self.spec.top), 1)]
 
-    def _like(self, run: Run, rows: Array, shape: Shape) -> Array:
-        axis = self.class_axis % len(shape)
-        return run.xp.moveaxis(rows.reshape(*shape[:axis], *shape[axis + 1 :], shape[axis]), -1, axis)
-
     def forward(self, run: Run, scores: Array, labels: Array) -> tuple[list[Array], Any]:
         xp, axis = run.xp, self.class_axis % scores.ndim
         rows, truth, kept = self.by_position(run, scores, labels)
@@ -125,13 +126,13 @@ class SoftmaxWithLoss(Judged):
             weights = weights * run.ops.asarray(self.class_weights)[truth]
         p = softmax(run.ops, rows, 1)
         loss = (-xp.log(xp.maximum(p[xp.arange(len(p)), truth], SMALLEST_FLOAT)) * weights).sum()
-        extra = [self._like(run, p, scores.shape)] if len(self.spec.top) > 1 else []
+        extra = [self.like_scores(run, p, scores.shape)] if len(self.spec.top) > 1 else []
         return [loss, *extra], (p, truth, weights, scores.shape)
 
     def backward(self, run: Run, saved: Any, dloss: Array, *_: Array) -> Array:
         p, truth, weights, shape = saved
         hits = truth[:, None] == run.xp.arange(p.shape[1], dtype=truth.dtype)
-        return self._like(run, (p - hits) * (weights * dloss)[:, None], shape)
+        return self.like_scores(run, (p - hits) * (weights * dloss)[:, None], shape)
 
 
 @register("Accuracy")

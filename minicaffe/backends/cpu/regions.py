@@ -9,6 +9,8 @@ import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
+from minicaffe.backends.cpu.simd import LANES, load, select, splat, store
+from minicaffe.backends.cpu.strided import channels_first, pixels
 from minicaffe.backends.cpu.threads import claim
 from minicaffe.backends.ops import Array, Shape
 
@@ -51,37 +53,35 @@ def _suppress(
     return count
 
 
-def _pixels(x: Array) -> Array:
-    return np.ascontiguousarray(np.moveaxis(x, 1, -1))
-
-
 def max_pool(x: Array, bins: Bins, top: Shape) -> Array:
     y = memory.empty((top[0], *top[2:], top[1]), x.dtype)
-    threads.run(_max_pool, len(y), _pixels(x), *bins, y)
-    return np.moveaxis(y, -1, 1)
+    threads.run(_max_pool, len(y), pixels(x), *bins, y)
+    return channels_first(y)
 
 
 @kernel
 def _max_pool(queue: Array, _: Array, x: Array, images: Array, rows: Array, columns: Array, y: Array) -> None:
+    channels = x.shape[3]
     for region in claim(queue):
         for i, j in np.ndindex(y.shape[1:3]):
-            down, across, best = rows[region, i], columns[region, j], y[region, i, j]
-            best.fill(-np.inf if down[0] < down[1] and across[0] < across[1] else 0)
-            for row in range(down[0], down[1]):
-                for column in range(across[0], across[1]):
-                    pixel = x[images[region], row, column]
-                    for c in range(len(best)):
-                        best[c] = max(best[c], pixel[c])
+            down, across, image = rows[region, i], columns[region, j], x[images[region]]
+            start = -np.inf if down[0] < down[1] and across[0] < across[1] else 0.0
+            for c in range(0, channels, LANES):
+                best = splat(x, start)
+                for row in range(down[0], down[1]):
+                    for column in range(across[0], across[1]):
+                        value = load(image[row, column], c, channels - c)
+                        best = select(value > best, value, best)
+                store(y[region, i, j], c, channels - c, best)
 
 
 def max_pool_grad(dy: Array, x: Array, bins: Bins) -> Array:
     """Finds the maxima again, which spares inference the cost of recording them."""
-    pixels = _pixels(x)
     dx = np.zeros((len(x), x.shape[2] * x.shape[3], x.shape[1]), x.dtype)
     _max_pool_grad(
-        pixels, *bins, _pixels(dy), np.empty(x.shape[1], x.dtype), np.empty(x.shape[1], np.int32), dx
+        pixels(x), *bins, pixels(dy), np.empty(x.shape[1], x.dtype), np.empty(x.shape[1], np.int32), dx
     )
-    return np.moveaxis(dx.reshape(pixels.shape), -1, 1)
+    return channels_first(dx.reshape(len(x), *x.shape[2:], x.shape[1]))
 
 
 @kernel
@@ -108,12 +108,12 @@ def sensitive_pool(x: Array, bins: Bins, top: Shape) -> Array:
     y = np.empty((top[0], *top[2:], top[1]), x.dtype)
     by_bin = x.reshape(len(x), *top[1:], *x.shape[2:]).transpose(0, 2, 3, 4, 5, 1)
     _sensitive_pool(np.ascontiguousarray(by_bin), *bins, y, False)
-    return np.moveaxis(y, -1, 1)
+    return channels_first(y)
 
 
 def sensitive_pool_grad(dy: Array, x: Array, bins: Bins) -> Array:
     by_bin = np.zeros((len(x), *dy.shape[2:], *x.shape[2:], dy.shape[1]), x.dtype)
-    _sensitive_pool(by_bin, *bins, np.array(_pixels(dy)), True)
+    _sensitive_pool(by_bin, *bins, np.array(pixels(dy)), True)
     return by_bin.transpose(0, 5, 1, 2, 3, 4).reshape(x.shape)
 
 
