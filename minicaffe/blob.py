@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.ops import Array, Ops, Shape
-from minicaffe.errors import CaffeError
-from minicaffe.graph.node import check_size
+from minicaffe.errors import CaffeError, shape_text
+from minicaffe.formats.blobs import MAX_AXES, MAX_VALUES
 
 _clock = itertools.count(1)
 
@@ -251,3 +251,15 @@ class Blob:
 
     def __repr__(self) -> str:
         return f"<Blob {self.shape}>"
+
+
+def check_size(what: str, shape: Shape | None) -> None:
+    if shape is None:
+        return
+    if len(shape) > MAX_AXES:
+        raise CaffeError(f"{what} would have {len(shape)} axes, and the limit is {MAX_AXES}")
+    if min(shape, default=0) < 0:
+        raise CaffeError(f"{what} would be {shape_text(shape)}, but a dim cannot be negative")
+    if math.prod(filter(None, shape)) > MAX_VALUES:
+        message = f"{what} would be {shape_text(shape)}, and the limit is {MAX_VALUES:,} values in a blob"
+        raise CaffeError(message, help="use a smaller batch, input or layer")

@@ -76,7 +76,10 @@ class Net:
         for node in graph.nodes:
             for blob, weight in zip(node.top_ids, node.loss_weights):
                 self._blob_loss_weights[blob] = weight
-        self.layers = [NetLayer(node.type, blobs) for node, blobs in zip(graph.nodes, self._parameters.blobs)]
+        self.layers: list[Any] = [
+            NetLayer(node.type, blobs) if node.layer.script is None else node.layer.script
+            for node, blobs in zip(graph.nodes, self._parameters.blobs)
+        ]
         self.blobs = OrderedDict(zip(self._blob_names, self._blobs))
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers))
         self.params = OrderedDict(

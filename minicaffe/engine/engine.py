@@ -143,6 +143,9 @@ class Engine:
 
     def _accept(self, node: Node, shapes: list[Any], params: list[Array]) -> None:
         """Check shapes that are new to the node. Kernels rely on it to stay within their arrays."""
+        if node.layer.script is not None:
+            node.bottom_shapes = shapes
+            return
         given = (shapes, [param.shape for param in params])
         if given == self._accepted[node.index] and shapes == node.bottom_shapes:
             return
@@ -190,6 +193,7 @@ class Engine:
                 loss = loss + (blob.data_slot.get(self.ops) * self._loss_weight(node, place)).sum()
         if node.layer.on_host and not self._overwritten.isdisjoint(node.top_ids):
             record.tops = [self.blobs[index].data_slot.get(self.ops) for index in node.top_ids]
+            node.top_shapes = [top.shape for top in record.tops]  # values may have decided them
         return loss
 
     def _loss_weight(self, node: Node, place: int) -> Array | float:

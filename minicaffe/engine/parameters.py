@@ -45,6 +45,7 @@ class Parameters:
         self._spare: list[str] = []  # the layers of that file that matched none of ours
         for node in graph.nodes:
             self.blobs.append([])
+            made = None if node.layer.script is None else node.layer.script.blobs
             for place, param in enumerate(node.params):
                 owner, slot = node.owners[place]
                 if (owner, slot) != (node.index, place):
@@ -55,11 +56,13 @@ class Parameters:
                         None if shared.shape == param.shape else param.shape,
                     )
                 else:
-                    blob = Blob.blank(param.shape, dtype, direct=True)
+                    blob = made[place] if made else Blob.blank(param.shape, dtype, direct=True)
                     self.learnable.append((node, place, blob))
                     if param.filler is not None:  # put off, because a weights file often replaces it
                         blob.data_slot.defer(None, self._filler(owner, slot), param.shape)
                 self.blobs[-1].append(blob)
+            if made:
+                made[:] = self.blobs[-1]  # some may be another layer's
             if node.spec.blobs:
                 arrays: list[np.ndarray | None] = list(map(blob_to_array, node.spec.blobs))
                 self._write(self._checked(node, arrays, "its definition"))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from minicaffe.backends.ops import Shape
-from minicaffe.errors import CaffeError, quoted, shape_text
-from minicaffe.formats.blobs import MAX_AXES, MAX_VALUES
+from minicaffe.blob import check_size
+from minicaffe.errors import CaffeError, quoted
 from minicaffe.layers.base import Layer, Param
 from minicaffe.proto.caffe_pb2 import LayerParameter
 
@@ -56,15 +55,3 @@ class Node:
         for index, param in enumerate(params):
             check_size(f"blob {index}", param.shape)
         self.bottom_shapes, self.top_shapes, self.params = shapes, tops, params
-
-
-def check_size(what: str, shape: Shape | None) -> None:
-    if shape is None:
-        return
-    if len(shape) > MAX_AXES:
-        raise CaffeError(f"{what} would have {len(shape)} axes, and the limit is {MAX_AXES}")
-    if min(shape, default=0) < 0:
-        raise CaffeError(f"{what} would be {shape_text(shape)}, but a dim cannot be negative")
-    if math.prod(filter(None, shape)) > MAX_VALUES:
-        message = f"{what} would be {shape_text(shape)}, and the limit is {MAX_VALUES:,} values in a blob"
-        raise CaffeError(message, help="use a smaller batch, input or layer")
