@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -26,13 +27,34 @@ def parse(records: Sequence[bytes]) -> list[Datum]:
 
 def unpack(records: Sequence[bytes], channels: int | None = None) -> tuple[Items, np.ndarray]:
     """The records' items and labels. Encoded images are decoded to `channels`."""
+    if alike := _unpack_alike(records):
+        return alike
     datums = parse(records)
     labels = np.array([datum.label for datum in datums], np.float32)
-    contents = [datum.data for datum in datums]
-    kinds = {(d.encoded, len(content), d.channels, d.height, d.width) for d, content in zip(datums, contents)}
-    if len(kinds) == 1 and contents[0] and not datums[0].encoded:  # the usual case, done for all at once
-        return np.frombuffer(b"".join(contents), np.uint8).reshape(-1, *to_array(datums[0]).shape), labels
     return parallel_map(lambda datum: to_array(datum, channels), datums), labels
+
+
+def _unpack_alike(records: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The usual case, without parsing each record: one head, raw pixels, and a short tail with the label."""
+    (first,) = parse(records[:1])
+    if first.encoded or not first.data:
+        return None
+    item = to_array(first)
+    body = from_array(item).SerializeToString()
+    head, start, end = body[: -item.size], len(body) - item.size, len(body)
+    labels = [_label(each[end:]) for each in records if each.startswith(head) and 0 <= len(each) - end < 16]
+    if len(labels) < len(records) or None in labels:
+        return None
+    pixels = np.frombuffer(b"".join([record[start:end] for record in records]), np.uint8)
+    return pixels.reshape(-1, *item.shape), np.array(labels, np.float32)
+
+
+@lru_cache(maxsize=4096)
+def _label(tail: bytes) -> int | None:
+    """None if the tail says anything else."""
+    (datum,) = parse([tail])
+    others = {field.name for field, _ in datum.ListFields()} - {"label", "encoded"}
+    return None if others or datum.encoded else datum.label
 
 
 def to_array(datum: Datum, channels: int | None = None) -> np.ndarray:

@@ -15,7 +15,7 @@ U = TypeVar("U")
 
 SLOW = 1e-3  # seconds
 DEPTH = 2  # batches made ahead
-PATIENCE = 200  # batches for which prefetching goes on after the last slow one
+PATIENCE = 200  # batches for which prefetching goes on after they were last found slow
 
 
 class Prefetcher(Generic[T]):
@@ -23,7 +23,7 @@ class Prefetcher(Generic[T]):
 
     def __init__(self) -> None:
         self._ahead_until = 0
-        self._was_slow = False
+        self._excess = 0.0  # how far recent batches have run over SLOW, in units of it
         self._reset()
         _prefetchers.add(self)
 
@@ -52,10 +52,10 @@ class Prefetcher(Generic[T]):
         with self._busy:
             start = clock()
             batch = make(number)
-            slow = clock() - start > SLOW
-            if slow and self._was_slow:  # once may be chance
-                self._ahead_until = number + PATIENCE
-            self._was_slow = slow
+            # One stall may be chance, or a buffer being refilled, so each counts only for so much.
+            self._excess = max(0, self._excess + min((clock() - start) / SLOW, 10) - 1)
+            if self._excess > 50:
+                self._ahead_until, self._excess = number + PATIENCE, 0
             return batch
 
 

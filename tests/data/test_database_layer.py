@@ -97,6 +97,15 @@ def test_encoded_and_float_records(tmp_path):
         batch(data(path, size=2), 0)
 
 
+def test_records_from_other_writers_give_the_same_batch(tmp_path):
+    plain = raw_records(ITEMS[:4], [300, -1, None, 2])
+    plain[3] += Datum(encoded=False).SerializeToString()
+    label_first = Datum(label=2).SerializeToString() + raw_records(ITEMS[3:4], [None])[0]
+    for name, records in (("plain", plain), ("mixed", [*plain[:3], label_first])):
+        items, labels = batch(data(write_database(tmp_path / name, records), size=4), 0)
+        assert labels.tolist() == [300, -1, 0, 2] and (items == ITEMS[:4]).all()
+
+
 def test_reading_changes_nothing_and_keeps_nobody_out(any_database, tmp_path, monkeypatch):
     (tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))

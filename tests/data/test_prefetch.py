@@ -12,7 +12,7 @@ from minicaffe.data.prefetch import Prefetcher, parallel_map
 
 @pytest.fixture
 def all_slow(monkeypatch):
-    monkeypatch.setattr(prefetch, "SLOW", -1)
+    monkeypatch.setattr(prefetch, "SLOW", 1e-12)
 
 
 def where(number):
@@ -20,11 +20,11 @@ def where(number):
 
 
 def test_slow_batches_are_made_ahead_and_a_jump_starts_afresh(all_slow):
-    prefetcher, numbers = Prefetcher(), [0, 1, 2, 3, 50, 51, 2]
+    prefetcher, numbers = Prefetcher(), [*range(8), 50, 51, 2]
     made = [prefetcher.get(number, where) for number in numbers]
     assert [number for number, _ in made] == numbers
     here = [thread is threading.current_thread() for _, thread in made]
-    assert here == [True, True, False, False, True, False, True]
+    assert here == [True] * 6 + [False, False, True, False, True]
 
 
 def test_quick_batches_need_no_thread(monkeypatch):
@@ -35,14 +35,14 @@ def test_quick_batches_need_no_thread(monkeypatch):
 
 def test_a_failure_waits_for_the_batch_that_has_it(all_slow):
     prefetcher = Prefetcher()
-    assert [prefetcher.get(number, lambda n: 6 // (3 - n)) for number in range(3)] == [2, 3, 6]
+    assert [prefetcher.get(number, lambda n: 1 // (8 - n)) for number in range(8)] == [0] * 7 + [1]
     with pytest.raises(ZeroDivisionError):
-        prefetcher.get(3, where)
+        prefetcher.get(8, where)
 
 
 def test_the_thread_ends_with_its_owner(all_slow):
     prefetcher = Prefetcher()
-    thread = [prefetcher.get(number, where)[1] for number in range(4)][-1]
+    thread = [prefetcher.get(number, where)[1] for number in range(8)][-1]
     del prefetcher
     gc.collect()
     thread.join(10)
@@ -59,14 +59,14 @@ def test_parent_and_child_both_go_on_after_a_fork(all_slow, tmp_path, backend):
     def labels(numbers):
         return [batch(layer, number)[1].item() for number in numbers]
 
-    assert labels(range(4)) == [0, 1, 2, 3]
+    assert labels(range(9)) == [0, 1, 2, 3, 4, 0, 1, 2, 3]
     if not (child := os.fork()):
         try:
             signal.alarm(20)
-            os._exit(labels(range(4, 9)) != [4, 0, 1, 2, 3])
+            os._exit(labels(range(9, 14)) != [4, 0, 1, 2, 3])
         finally:
             os._exit(2)
-    assert labels(range(4, 9)) == [4, 0, 1, 2, 3]
+    assert labels(range(9, 14)) == [4, 0, 1, 2, 3]
     assert os.waitpid(child, 0)[1] == 0
 
 
