@@ -2,7 +2,7 @@
 
     python tests/fuzz.py 100000 [--seed N] [--only TARGET...]
 
-Findings are kept in fuzz-findings/. One that is mended belongs in tests/formats/findings/, under its name.
+Findings are kept in fuzz-findings/. Once mended, each should become a test of its reader.
 """
 
 import argparse

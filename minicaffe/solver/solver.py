@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -18,7 +17,7 @@ from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike, resolve
 from minicaffe.formats.prototxt import read_solver
-from minicaffe.formats.snapshots import Snapshots, weights_of
+from minicaffe.formats.snapshots import Snapshots, prefix_of, weights_of
 from minicaffe.formats.state import NetProgress, Progress, State, read_state
 from minicaffe.log import logger
 from minicaffe.net import Net
@@ -67,7 +66,7 @@ class Solver:
             logger.info("Finetuning from %s", path)
             self._load(resolve(path, document.folder))
         self._optimizer = Optimizer(self.net, param)
-        self._snapshots = Snapshots(self._prefix(), param.snapshot_format == SolverParameter.HDF5)
+        self._snapshots = Snapshots(prefix_of(document), param.snapshot_format == SolverParameter.HDF5)
         self._prepared, self._resumed_from = False, None
         self._iter = self._rate_step = 0
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
@@ -82,14 +81,6 @@ class Solver:
 
     def __repr__(self) -> str:
         return f"<{self.param.type} solver of {self.net.graph.name!r} at iteration {self.iter}>"
-
-    def _prefix(self) -> str:
-        prefix, path = self.param.snapshot_prefix, self._document.path or Path("solver")
-        if not prefix:
-            return str(path.with_suffix(""))
-        return (
-            os.path.join(prefix, path.stem) if os.path.isdir(prefix) or prefix.endswith("/") else str(prefix)
-        )
 
     def _share_weights(self) -> None:
         for net in self.test_nets:

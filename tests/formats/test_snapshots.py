@@ -2,14 +2,16 @@ import errno
 import os
 import shutil
 import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import minicaffe
 from minicaffe.errors import CaffeError, MissingData
 from minicaffe.formats import paths, prototxt
 from minicaffe.formats.snapshots import Snapshots, newest, prefix_of, weights_of
-from minicaffe.formats.state import State, read_state
+from minicaffe.formats.state import VERSION, State, read_state
 from minicaffe.formats.weights import SavedLayer, read_weights
 from minicaffe.log import logger
 from minicaffe.proto import caffe_pb2 as pb
@@ -167,3 +169,26 @@ def test_paths_are_tried_in_the_working_directory_and_then_beside_the_file(tmp_p
     for name in ("neither", ""):
         with pytest.raises(MissingData, match="looked for"):
             paths.resolve(name, "model")
+
+
+KEPT = Path(__file__).with_name("snapshots")
+
+
+@pytest.mark.parametrize(
+    "path", sorted(KEPT.glob("*/*.solverstate*")), ids=lambda p: f"{p.parent.name}{p.suffix}"
+)
+def test_a_snapshot_of_every_format_version_still_resumes(path):
+    unbroken, resumed = (minicaffe.get_solver(KEPT / "solver.prototxt") for _ in range(2))
+    for solver in (unbroken, resumed):
+        for name in solver.net.inputs:
+            solver.net.blobs[name].data[...] = 1
+    unbroken.step(5)
+    resumed.restore(path)
+    assert resumed.iter == 3
+    resumed.step(2)
+    for expected, found in zip(unbroken.net.params["lstm"], resumed.net.params["lstm"], strict=True):
+        np.testing.assert_allclose(found.data, expected.data, rtol=1e-5)  # they were saved on another CPU
+
+
+def test_the_current_format_version_has_kept_snapshots():
+    assert len(list(KEPT.glob(f"version_{VERSION}/*.solverstate*"))) == 2
