@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from minicaffe.errors import printable
@@ -36,7 +36,14 @@ class _Console(logging.Handler):
     """Writes to whatever `sys.stderr` is now, since notebooks and progress bars replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        # A closed terminal, or a `tee` that Ctrl-C has ended, must not keep a run from saving.
+        with contextlib.suppress(OSError):
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk loses the line, where `logging` would print a traceback."""
 
 
 def set_level(severity: int) -> None:
@@ -45,10 +52,28 @@ def set_level(severity: int) -> None:
 
 
 @contextlib.contextmanager
-def copied_to(path: Path) -> Iterator[None]:
+def held() -> Iterator[list[logging.LogRecord]]:
+    """Also keep every line in a list, for a log file that cannot be opened yet."""
+    records: list[logging.LogRecord] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        records.append(record)
+        return True
+
+    logger.addFilter(keep)
+    try:
+        yield records
+    finally:
+        logger.removeFilter(keep)
+
+
+@contextlib.contextmanager
+def copied_to(path: Path, backlog: Iterable[logging.LogRecord] = ()) -> Iterator[None]:
     """Also append every line to the file at `path`, whatever the console shows."""
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _File(path, encoding="utf-8")
     handler.setFormatter(GlogFormatter())
+    for record in backlog:
+        handler.emit(record)
     logger.addHandler(handler)
     try:
         yield

@@ -19,7 +19,11 @@ from minicaffe.errors import CaffeError, did_you_mean, quoted
 # Each command, with its other names. "-" and "_" are the same in all of them.
 COMMANDS: dict[str, tuple[str, ...]] = {
     # Training
+    "train": (),
+    "test": (),
+    "time": (),
     "plot": (),
+    "device-query": (),
 
     # Using and inspecting a net
 

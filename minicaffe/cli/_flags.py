@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from minicaffe.errors import CaffeError, did_you_mean, quoted
+from minicaffe.version import VERSION
 
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
@@ -35,12 +36,14 @@ class Parser(argparse.ArgumentParser):
     It comes with the flags that every command has.
     """
 
-    def __init__(self, prog: str, description: str, version: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, prog: str, description: str, version: str = f"minicaffe {VERSION}", **options: Any
+    ) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(prog, description=description, formatter_class=formatter, add_help=False, **options)
         common = self.add_argument_group("common options")
         common.add_argument("-h", "--help", action="help", help="show this help")
-        common.add_argument("--version", action=_Version, nargs=0, const=version, help="show the version")
+        common.add_argument("--version", action="version", version=version, help="show the version")
         common.add_argument("--threads", type=positive, metavar="N", help="CPU threads (default: all cores)")
         common.add_argument("--flagfile", help=argparse.SUPPRESS)
         # glog's flags. Those that only tune its own output are accepted and change nothing.
@@ -108,16 +111,6 @@ class Parser(argparse.ArgumentParser):
             while pending and len(values) < most and pending[0] != "--" and not _FLAG.fullmatch(pending[0]):
                 values.append(pending.pop(0))
             flags.append([option, *values])
-
-
-class _Version(argparse.Action):
-    """Looks the version up only when it is asked for."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        import minicaffe
-
-        print(self.const or f"minicaffe {minicaffe.__version__}")
-        parser.exit()
 
 
 def _folded(name: str) -> str:

@@ -138,7 +138,7 @@ class Solver:
         while self._iter < end:
             rate = self.lr
             tests = self._is_due(param.test_interval) and (self._iter > 0 or param.test_initialization)
-            if not tests or self._test_all():
+            if not tests or self.test_all():
                 loss = self._iterate()
                 for observer in self.observers:
                     observer.on_step(self, loss, rate)
@@ -217,12 +217,12 @@ class Solver:
             self._losses.append(self.net._forward(0, len(self.net.layers) - 1))
             logger.info("Iteration %d, loss = %g", self._iter, self._smoothed_loss())
         if self._is_due(param.test_interval):
-            self._test_all()
+            self.test_all()
         logger.info("Optimization Done.")
 
     # Tests
 
-    def _test_all(self) -> bool:
+    def test_all(self) -> bool:
         """Run every test net. If a stop comes first, wind them back, for a resumed run to test again."""
         self._share_weights()
         marks = [(list(net._engine.counts), list(net._engine.states)) for net in self.test_nets]

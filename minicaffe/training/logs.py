@@ -23,7 +23,7 @@ _SOLVER_VALUES = {
 }
 
 
-def _test_phase(index: int) -> str:
+def phase_of_test(index: int) -> str:
     return f"test {index}" if index else "test"
 
 
@@ -39,7 +39,7 @@ def read_curves(path: Path) -> Curves:
         elif match := _ITERATION.search(line):
             iteration = int(match[1])
             if match := _TEST_NET.search(line):
-                testing = _test_phase(int(match[1]))
+                testing = phase_of_test(int(match[1]))
             for key, pattern in _SOLVER_VALUES.items():
                 if match := pattern.search(line):
                     values.setdefault(key, {})[iteration] = [float(match[1])]

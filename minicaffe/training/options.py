@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass, field
 
 
@@ -27,9 +26,11 @@ class Options:
     def over(self, earlier: Options) -> Options:
         """These options, with `earlier`'s wherever these say nothing."""
         said = {name: value for name, value in vars(self).items() if value not in (None, [])}
-        # A new --lr must not lose to an old --set 'base_lr: ...', nor the reverse: see `as_settings`.
+        # An old --lr becomes a setting, so that a new --set 'base_lr: ...' can win over it.
         said["settings"] = [*earlier.as_settings(), *self.settings]
-        return dataclasses.replace(earlier, **(dict.fromkeys(_SHORTHANDS) | said))
+        return Options(
+            **{name: value for name, value in vars(earlier).items() if name not in _SHORTHANDS} | said
+        )
 
     def as_settings(self) -> list[str]:
         """`settings`, then the options that stand for one solver field. The last word on a field wins."""

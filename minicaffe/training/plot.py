@@ -13,6 +13,7 @@ from minicaffe.training.logs import RATE, Curves
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _MOST_OUTPUTS = 7  # panels, besides the loss and the rate
 
@@ -38,7 +39,7 @@ def draw(runs: dict[str, Curves]) -> Figure:
     columns = len(names) if len(names) <= 3 else 2 if len(names) == 4 else 3
     rows = math.ceil(len(names) / columns)
     figure = Figure(figsize=(4.4 * columns, 3.5 * rows + 0.4), layout="constrained")
-    legend = {}
+    legend: dict[tuple[int, str], tuple[Line2D, str]] = {}
     for position, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, position)
         for colour, (label, curves) in enumerate(runs.items()):

@@ -1,0 +1,123 @@
+"""Scoring and timing a net, with the log lines of `caffe test` and `caffe time`."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from minicaffe.data import feed
+from minicaffe.errors import CaffeError, quoted
+from minicaffe.formats import prototxt
+from minicaffe.formats.document import Document
+from minicaffe.log import logger
+from minicaffe.net import Net
+from minicaffe.proto.caffe_pb2 import TEST, NetState
+from minicaffe.training import nets
+from minicaffe.training.completion import complete, exact_batch_size, open_inputs
+from minicaffe.training.folder import RunFolder
+from minicaffe.training.options import Options
+from minicaffe.training.terminal import say
+
+BATCHES = 50
+
+
+def net_to_score(file: Path, options: Options, state: NetState) -> tuple[Net, int]:
+    """The net of a file or a run's folder, with its data and weights, and the batches that cover the data."""
+    run, weights, batches = RunFolder(file), options.weights, BATCHES
+    if run.is_run:
+        weights = weights or [str(run.newest_weights())]
+        solver = prototxt.read_solver(run.file("solver.prototxt"))
+        own = len(solver.message.test_net_param)
+        net = solver.child("test_net_param", 0) if own else prototxt.read_net(run.file("net.prototxt"))
+        for recorded in solver.message.test_state[:1]:
+            state.MergeFrom(recorded)
+    else:
+        net = prototxt.read_net(file)
+    if not weights:
+        raise CaffeError("there are no weights to test", help="give --weights, or a training run's folder")
+    if options.data and _feed_instead(net, state, options):
+        options = Options()
+    done = complete(net, Options(data=options.data, batch_size=options.batch_size, weights=weights), [state])
+    for note in done.notes:
+        say(note)
+    built = Net(done.net, state.phase, state.level, state.stage)
+    for path in weights:
+        built.copy_from(path)
+    batch_size, items = nets.intake(built.graph)
+    return built, math.ceil(items / batch_size) if items else batches
+
+
+def _feed_instead(net: Document, state: NetState, options: Options) -> bool:
+    """Point a net's Feed layer at other data, keeping the shapes and class numbers that it trained with."""
+    feeds = [layer for layer in net.message.layer if layer.type == "Feed"]
+    if not feeds:
+        return False
+    layer = next((each for each in nets.layers_in(net, state) if each.type == "Feed"), feeds[0])
+    tops, param = list(layer.top), layer.feed_param
+    size = options.batch_size or exact_batch_size(
+        feed.describe(options.data, TEST, tops).items, param.batch_size
+    )
+    shapes = [tuple(shape.dim) for shape in param.shape]
+    names = list(param.class_name) if param.source else []
+    layer.CopyFrom(feed.source_layer(options.data, tops, size, TEST, shapes, names=names))
+    return True
+
+
+def net_to_time(file: Path, batch_size: int | None, state: NetState) -> Net:
+    """A net runs on whatever its inputs hold, so only a fragment needs completing."""
+    net = prototxt.read_net(RunFolder(file).file("net.prototxt") if file.is_dir() else file)
+    if any(each.shape is None for each in open_inputs(net, state).values()):
+        done = complete(net, Options(batch_size=batch_size), [state])
+        net = done.net
+        for note in done.notes:
+            say(note)
+    elif batch_size:
+        net = nets.with_batch_size(net, state, batch_size)
+    return Net(net, state.phase, state.level, state.stage)
+
+
+def score(net: Net, batches: int) -> None:
+    say(f"Running for {batches} iterations.")
+    loss, sums = 0.0, dict[str, np.ndarray]()
+    for batch in range(batches):
+        loss += net._forward(0, len(net.layers) - 1)
+        for name in net.outputs:
+            values = net.blobs[name].data.astype(np.float64).ravel()
+            if len(sums.get(name, values)) != len(values):
+                message = f"output {quoted(name)} changes shape between batches, so it has no mean"
+                raise CaffeError(message, help="read it with a Silence layer")
+            sums[name] = sums.get(name, 0) + values
+            for value in values:
+                logger.info("Batch %d, %s = %g", batch, name, value)
+    logger.info("Loss: %g", loss / batches)
+    for name, total in sums.items():
+        weight = net.blob_loss_weights[name]
+        for value in total / batches:
+            say(f"{name} = {value:g}" + (f" (* {weight:g} = {weight * value:g} loss)" if weight else ""))
+
+
+def time_passes(net: Net, iterations: int) -> None:
+    logger.info("Performing Forward")
+    logger.info("Initial loss: %g", net._forward(0, len(net.layers) - 1))
+    logger.info("Performing Backward")
+    net.time_layers(1)  # kernels are compiled and memory is claimed
+    logger.info("*** Benchmark begins ***")
+    say(f"Testing for {iterations} iterations.")
+    totals = np.zeros((len(net.layers), 2))
+    for iteration in range(1, iterations + 1):
+        rows = net.time_layers(1)
+        milliseconds = 1000 * np.array([row[1:] for row in rows]).reshape(totals.shape)
+        totals += milliseconds
+        logger.info("Iteration: %d forward-backward time: %g ms.", iteration, milliseconds.sum())
+    means = totals / iterations
+    say("Average time per layer: ")
+    for (name, *_), (forward, backward) in zip(rows, means):
+        say(f"{name:>10}\tforward: {forward:g} ms.")
+        say(f"{name:>10}\tbackward: {backward:g} ms.")
+    say(f"Average Forward pass: {means[:, 0].sum():g} ms.")
+    say(f"Average Backward pass: {means[:, 1].sum():g} ms.")
+    say(f"Average Forward-Backward: {means.sum():g} ms.")
+    say(f"Total Time: {totals.sum():g} ms.")
+    logger.info("*** Benchmark ends ***")

@@ -1,0 +1,58 @@
+"""Writing down what a run is about to do, so that it can be resumed, repeated and put to use."""
+
+from __future__ import annotations
+
+import copy
+import os
+from contextlib import suppress
+
+from minicaffe.errors import MissingData
+from minicaffe.formats import prototxt
+from minicaffe.formats.document import Document
+from minicaffe.formats.paths import resolve
+from minicaffe.layers.data import preprocessing_of
+from minicaffe.net import Net
+from minicaffe.proto.caffe_pb2 import TEST, NetState
+from minicaffe.solver import Solver, settings
+from minicaffe.training import nets
+from minicaffe.training.deploy import deploy_net
+from minicaffe.training.folder import RunFolder
+from minicaffe.training.plan import Plan
+
+
+def write_files(folder: RunFolder, plan: Plan, solver: Solver) -> None:
+    prototxt.write(nets.anchored(plan.net), folder.file("net.prototxt"))
+    _write_solver(folder, plan)
+    _write_deploy(folder, (solver.test_nets or [solver.net])[-1])
+
+
+def _write_solver(folder: RunFolder, plan: Plan) -> None:
+    """With absolute paths, and with any separate test nets written into it."""
+    param = copy.deepcopy(plan.solver.message)
+    own = len(param.test_net) + len(param.test_net_param)
+    test_nets = [
+        nets.anchored(choice.document) for choice in settings.nets(plan.solver, plan.net)[1 : 1 + own]
+    ]
+    for field in (*settings.TRAIN_NET_FIELDS, "test_net", "test_net_param"):
+        param.ClearField(field)
+    param.test_net_param.extend(test_nets)
+    param.net = os.path.abspath(folder.file("net.prototxt"))
+    param.snapshot_prefix = os.path.abspath(param.snapshot_prefix)
+    with suppress(MissingData):  # a resumed run no longer needs them
+        listed = (part.strip() for parts in param.weights for part in parts.split(",") if part.strip())
+        param.weights[:] = [os.path.abspath(resolve(path, plan.solver.folder)) for path in listed]
+    prototxt.write(param, folder.file("solver.prototxt"))
+
+
+def _write_deploy(folder: RunFolder, net: Net) -> None:
+    graph = net.graph
+    written = nets.anchored(graph.document).layer
+    layers = [written[node.origin] for node in graph.nodes if node.origin is not None]
+    deploy = Document(deploy_net(graph.name, layers, {name: tuple(b.shape) for name, b in net.blobs.items()}))
+    inputs = [top for layer in deploy.message.layer if layer.type == "Input" for top in layer.top]
+    if inputs:
+        state = NetState(phase=TEST)
+        single = nets.with_batch_size(deploy, state, 1)
+        deploy = deploy if nets.outline(single, state).errors else single
+    prototxt.write(deploy.message, folder.file("deploy.prototxt"))
+    preprocessing_of([node.layer for node in graph.nodes], next(iter(inputs), "")).save(folder.path)

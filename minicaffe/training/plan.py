@@ -1,0 +1,112 @@
+"""From a net or solver file and the user's options to the solver and nets that will run."""
+
+from __future__ import annotations
+
+import copy
+import random
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from minicaffe.errors import CaffeError, quoted
+from minicaffe.formats import prototxt
+from minicaffe.formats.document import Document
+from minicaffe.proto.caffe_pb2 import TEST, NetParameter, NetState, SolverParameter
+from minicaffe.solver import settings
+from minicaffe.training import defaults, nets
+from minicaffe.training.completion import Completed, complete
+from minicaffe.training.folder import RunFolder
+from minicaffe.training.options import Options
+
+
+@dataclass
+class Plan:
+    solver: Document
+    net: Document  # for training, and for the tests that have no net of their own
+    name: str  # fit for a file name
+    notes: list[str]  # what was added, for the user
+
+
+def make_plan(file: Path, options: Options) -> Plan:
+    document = prototxt.read(file)
+    is_bare = isinstance(document.message, NetParameter)
+    solver = Document(SolverParameter(net=str(file.absolute())), file) if is_bare else document
+    home = RunFolder(file.parent)
+    if home.is_run and file == home.file("solver.prototxt"):  # the folder may have moved since
+        solver.message.net = str(home.file("net.prototxt").absolute())
+        solver.message.ClearField("snapshot_prefix")
+    solver = with_options(solver, options)
+    param: SolverParameter = solver.message
+    if sum(param.HasField(field) for field in settings.TRAIN_NET_FIELDS) != 1:
+        raise next(settings.problems(solver))
+
+    net, phase, level, stages = settings.nets(solver, document if is_bare else None)[0]
+    if not net.message.layer:
+        raise CaffeError(f"{quoted(net.path or file)} has no layers")
+    train_state, test_state = NetState(phase=phase, level=level, stage=stages), NetState(phase=TEST)  # type: ignore[arg-type]
+    for state in param.test_state[-1:]:
+        test_state.MergeFrom(state)
+    has_test_nets = bool(param.test_net or param.test_net_param)
+    if not is_bare and not param.test_iter and options.holdout is None:
+        options = copy.copy(options)
+        options.holdout = 0  # a solver that asks for no tests gives up no training data for them
+    done = complete(net, options, [train_state] if has_test_nets else [train_state, test_state])
+    if is_bare or done.supply:
+        _fill_gaps(param, done, train_state, None if has_test_nets else test_state, is_bare)
+    if param.random_seed < 0:  # drawn here, so that the solver that is written out repeats the run
+        param.random_seed = random.SystemRandom().randrange(1 << 31)
+    title = done.net.message.name or (file.resolve().parent.name if file.stem == "net" else file.stem)
+    return Plan(
+        solver, done.net, re.sub(r"[^\w-]+", "_", title).strip("_-")[:60].lower() or "net", done.notes
+    )
+
+
+def with_options(solver: Document, options: Options) -> Document:
+    """The solver with the fields that the options set. A repeated field is replaced, not added to."""
+    param = copy.deepcopy(solver.message)
+    changed = []
+    for text in options.as_settings():
+        setting = prototxt.parse_solver(text, "--set").message
+        for field, _ in setting.ListFields():
+            param.ClearField(field.name)
+            changed.append((field.name,))
+        param.MergeFrom(setting)
+    if options.weights:
+        param.weights[:] = options.weights
+        changed.append(("weights",))
+    if options.level is not None:
+        param.train_state.level = options.level
+    if stages := [stage for stage in options.stages if stage not in param.train_state.stage]:
+        param.train_state.stage.extend(stages)
+    return solver.moved(param, dict.fromkeys(changed))
+
+
+def _fill_gaps(
+    param: SolverParameter, done: Completed, train: NetState, test: NetState | None, is_bare: bool
+) -> None:
+    """Give a bare net its solver, and any net that has been given test data its tests."""
+    graph = nets.outline(done.net, train)
+    for error in graph.errors:
+        raise error
+    batch_size, items = nets.intake(graph)
+    if is_bare:
+        if not graph.has_loss:
+            cure = "end it with a loss layer, such as SoftmaxWithLoss, or give a layer a loss_weight"
+            raise CaffeError("the net has no loss, so it has nothing to learn from", help=cure)
+        if not param.HasField("max_iter"):
+            is_sample = any(node.type == "Feed" and not node.spec.feed_param.source for node in graph.nodes)
+            flops = nets.step_flops(graph) * param.iter_size if is_sample else 0
+            param.max_iter = defaults.iterations(items, batch_size * max(param.iter_size, 1), flops)
+        defaults.fill_training(param, batch_size)
+    if test is None:
+        return
+    layers = nets.layers_in(done.net, test)
+    if any(map(nets.is_source, layers)) and layers != nets.layers_in(done.net, train):
+        test_batch_size, test_items = nets.intake(nets.outline(done.net, test))
+        defaults.fill_testing(param, test_items, test_batch_size, batch_size)
+        if field := next((f for f in ("train_net", "train_net_param") if param.HasField(f)), None):
+            param.ClearField(field)
+            param.net = str(done.net.path)  # only this field lets a net serve for tests too
+    elif done.supply:
+        param.ClearField("test_iter")
+        param.ClearField("test_state")

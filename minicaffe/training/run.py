@@ -1,0 +1,204 @@
+"""`minicaffe train`: find or make the run's folder, build the solver, train, and say what came of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from minicaffe import log
+from minicaffe.errors import CaffeError, MissingData, quoted
+from minicaffe.formats import snapshots
+from minicaffe.solver import Solver
+from minicaffe.training import nets, outputs, solving, terminal, watchers
+from minicaffe.training.folder import RUNS, RunFolder
+from minicaffe.training.options import Options
+from minicaffe.training.plan import make_plan
+from minicaffe.training.terminal import say
+
+
+@dataclass
+class Request:
+    """One use of the command. Unlike `options`, the rest of it is not recorded with the run."""
+
+    file: Path | None  # a net, a solver, or a folder that holds one
+    options: Options
+    out: Path | None = None
+    resume: bool = False
+    gpu: str | None = None
+    sigint: str = "stop"
+    sighup: str = "snapshot"
+
+
+def train(request: Request) -> None:
+    with terminal.headlines_only(), ExitStack() as stack:
+        _Run(request, stack).train()
+
+
+class _Run:
+    def __init__(self, request: Request, stack: ExitStack) -> None:
+        self.request, self.stack = request, stack
+        self.earlier = self._earlier_run()
+        self.file = self._file()
+        self.options = asked = request.options
+        if self.earlier:
+            self.options = asked.over(self.earlier.record.options)
+            if not self.earlier.is_run_of(self.file):  # its own solver, which has the old options in it
+                self.plan = make_plan(self.file, asked)
+                return
+        self.plan = make_plan(self.file, self.options)
+
+    def _earlier_run(self) -> RunFolder | None:
+        """The run that this one goes on with."""
+        file, out, state = self.request.file, self.request.out, self.request.options.snapshot
+        if not (self.request.resume or state):
+            return None
+        if file and RunFolder(file).is_run:
+            if out and out.resolve() != file.resolve():
+                raise CaffeError("a resumed run stays in its folder", help="leave out --out")
+            return RunFolder(file)
+        source = file and _file_in(file)
+        place = out or (Path(state).parent if state else None)
+        if place is None and source and RunFolder(source.parent).file("solver.prototxt") == source:
+            place = source.parent if RunFolder(source.parent).is_run else None
+        folder = RunFolder(place) if place else RunFolder.latest(source)
+        if not (folder and folder.is_run):
+            return None
+        own = folder.file("solver.prototxt").resolve()
+        if source and not folder.is_run_of(source) and source.resolve() != own:
+            if state:
+                return None
+            if (folder.path / folder.record.source).exists():
+                message = f"the run in {quoted(folder.path)} is not of {quoted(source)}"
+                raise CaffeError(message, help=f"to go on with it, use {self._resume_command(folder)}")
+            folder.record.source = os.path.relpath(source.resolve(), folder.path.resolve())  # one has moved
+        return folder
+
+    def _file(self) -> Path:
+        if self.request.file:
+            return _file_in(self.request.file)
+        if self.earlier:
+            return self.earlier.file("solver.prototxt")
+        if self.request.resume:
+            raise MissingData(f"there is no run to resume in {quoted(self.request.out or RUNS)}")
+        raise CaffeError("give a net or solver file to train", help="see minicaffe train --help")
+
+    def train(self) -> None:
+        with log.held() as backlog:
+            for note in self.plan.notes:
+                say(note)
+            folder, solver = self._set_up()
+        self.stack.enter_context(log.copied_to(folder.file("train.log"), backlog))
+        latest = watchers.Latest()
+        began, first = time.monotonic(), solver.iter
+        with ExitStack() as watching:
+            self._announce(folder, solver)
+            for watcher in (latest, *self._watchers(folder, solver)):
+                solver.observers.append(watching.enter_context(closing(watcher)))
+            solving.solve(solver, self.request.sigint, self.request.sighup, test_at_end=True)
+        self._conclude(folder, solver, latest, f"{solver.iter - first:,} iterations in {_duration(began)}")
+
+    def _set_up(self) -> tuple[RunFolder, Solver]:
+        """Nothing is written until the solver stands, so that a mistake leaves no trace and harms no run."""
+        plan, earlier, out = self.plan, self.earlier, self.request.out
+        if self.options.tensorboard:
+            watchers.summary_writer()
+        folder = earlier or (RunFolder(out) if out else RunFolder.fresh(plan.name))
+        try:
+            prefix = plan.solver.message.snapshot_prefix = self._prefix(folder)
+            state = self._state(prefix)
+            solver = solving.build(plan.solver, plan.net, state, self.request.gpu)
+            snapshots.Snapshots(prefix).prepare()
+        except BaseException:
+            if not (earlier or out):
+                with suppress(OSError):
+                    folder.path.rmdir()
+                    RUNS.rmdir()
+            raise
+        options = dataclasses.replace(self.options, seed=plan.solver.message.random_seed)
+        if not earlier:
+            options.snapshot = str(Path(state).absolute()) if state else None
+            if aside := folder.begin(self.file, prefix):
+                log.logger.warning(f"Moved the earlier run in {folder.path} to {aside}")
+        outputs.write_files(folder, plan, solver)
+        folder.save_record(options, prefix)
+        return folder, solver
+
+    def _prefix(self, folder: RunFolder) -> str:
+        """A solver's own snapshot_prefix holds, for the scripts that rely on it, unless --out is given."""
+        solver = self.plan.solver
+        if self.earlier:
+            return self.earlier.snapshot_prefix
+        if not solver.message.snapshot_prefix:
+            return str(folder.path / self.plan.name)
+        prefix = snapshots.prefix_of(solver)
+        return str(folder.path / os.path.basename(prefix)) if self.request.out else prefix
+
+    def _state(self, prefix: str) -> str | Path | None:
+        if self.request.options.snapshot or not self.request.resume:
+            return self.request.options.snapshot
+        if self.earlier:
+            state = self.earlier.newest_state() or self.options.snapshot
+            if not state:
+                say(f"The run in {self.earlier.path} had saved nothing yet, so it starts again.")
+            return state
+        if state := snapshots.newest(prefix):  # as `caffe train` leaves them
+            return state
+        message = f"there is no earlier run of {quoted(self.file)} to resume"
+        raise MissingData(message, help="give the run's folder, or leave out --resume to start one")
+
+    def _announce(self, folder: RunFolder, solver: Solver) -> None:
+        param, batch_size = solver.param, nets.intake(solver.net.graph)[0]
+        say(
+            f"Training {self.plan.name} to iteration {param.max_iter:,} in batches of {batch_size}, "
+            f"by {param.type} at rate {param.base_lr:g} ({param.lr_policy}), in {folder.path}"
+        )
+
+    def _watchers(self, folder: RunFolder, solver: Solver) -> Iterator[watchers.Watcher]:
+        yield watchers.MetricsFile(folder.file("metrics.csv"), solver)
+        if self.options.tensorboard:
+            yield watchers.TensorBoard(folder.path, solver)
+        if not solver.param.HasField("snapshot") and solver.param.snapshot_after_train:
+            yield watchers.Autosave()
+        if terminal.is_watched():
+            yield terminal.ProgressBar(solver.iter, solver.param.max_iter)
+
+    def _conclude(self, folder: RunFolder, solver: Solver, latest: watchers.Latest, work: str) -> None:
+        if not solver.stopped_early:
+            log.logger.info("Optimization Done.")
+        say(f"Ran {work}. The log, metrics, deploy net, and the solver and net that ran are in {folder.path}")
+        if solver.last_snapshot:
+            say(f"Weights: {solver.last_snapshot[0]}")
+        if solver.stopped_early:
+            say(f"Stopped at iteration {solver.iter}. To go on: {self._resume_command(folder)}")
+        elif latest.tested_at == solver.iter:
+            scores = {name: value for name, value in latest.values.items() if name.startswith("test")}
+            name = terminal.accuracy_among(scores) or next(reversed(scores), None)
+            if name:
+                say(f"Final {name}: {scores[name]:.4g}")
+
+    def _resume_command(self, folder: RunFolder) -> str:
+        gpu = ["--gpu", self.request.gpu] if self.request.gpu else []
+        return shlex.join(["minicaffe", "train", "--resume", str(folder.path), *gpu])
+
+
+def _file_in(path: Path) -> Path:
+    """`path`, or if that is a folder the solver or else the net in it."""
+    if not path.is_dir():
+        return path
+    for name in "solver.prototxt", "net.prototxt":
+        if (file := RunFolder(path).file(name)).is_file():
+            return file
+    raise MissingData(f"the folder {quoted(path)} has no solver.prototxt or net.prototxt")
+
+
+def _duration(since: float) -> str:
+    seconds = time.monotonic() - since
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

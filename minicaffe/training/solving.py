@@ -1,0 +1,74 @@
+"""Building a solver and running it under signals, as both `minicaffe train` and `caffe train` do."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import signal
+import threading
+from collections.abc import Iterator
+
+from minicaffe import backends
+from minicaffe.formats.document import Document
+from minicaffe.formats.paths import PathLike
+from minicaffe.log import logger
+from minicaffe.proto.caffe_pb2 import SolverParameter
+from minicaffe.solver import Solver, settings
+from minicaffe.training.terminal import say
+
+
+def build(document: Document, net: Document | None, state: PathLike | None, gpu: str | None) -> Solver:
+    """The solver on its device, restored from `state` if there is one."""
+    param = copy.deepcopy(document.message)
+    # The schema's default mode is GPU, but as in Caffe only a file that says so is taken to mean it.
+    wants_gpu = param.HasField("solver_mode") and param.solver_mode == SolverParameter.GPU
+    if wants_gpu and not gpu:
+        backends.set_device(param.device_id)
+    backends.select_for_command(gpu or None, wants_gpu)
+    if state:
+        param.ClearField("weights")
+    solver = Solver(document.moved(param, {}), net)
+    if param.max_iter:
+        for problem in settings.policy_problems(document):
+            raise problem
+    if state:
+        say(f"Resuming from {state}")
+        solver.restore(state)
+    return solver
+
+
+def solve(solver: Solver, sigint: str, sighup: str, test_at_end: bool = False) -> None:
+    """Train to the end, or until a signal says stop. A run that is stopped is always saved."""
+    with _handled(solver, sigint, sighup):
+        logger.info("Starting Optimization")
+        solver.solve()
+        if solver.stopped_early and not solver.param.snapshot_after_train:
+            solver.snapshot()
+        if (
+            test_at_end
+            and solver.test_nets
+            and not solver.stopped_early
+            and solver.iter % solver.param.test_interval
+        ):
+            solver.test_all()
+
+
+@contextlib.contextmanager
+def _handled(solver: Solver, sigint: str, sighup: str) -> Iterator[None]:
+    """Give SIGINT and SIGHUP these effects, and SIGTERM "stop". The solver acts when its step is done."""
+    effects = {signal.SIGINT: sigint, signal.SIGTERM: "stop"}
+    if hasattr(signal, "SIGHUP"):
+        effects[signal.SIGHUP] = sighup
+
+    def handle(number: int, _: object) -> None:
+        effect = effects[signal.Signals(number)]
+        if effect == "snapshot":
+            solver.request_snapshot()
+        elif effect == "stop":
+            solver.request_stop()
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            for number in effects:
+                stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield
