@@ -1,0 +1,83 @@
+"""A whole net as an ONNX model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx
+from onnx import helper
+
+from minicaffe.convert.to_onnx import arithmetic, detection, vision  # noqa: F401 (they fill EXPORTERS)
+from minicaffe.convert.to_onnx.builder import EXPORTERS, OPSET, Builder, Value, describe
+from minicaffe.convert.to_onnx.sizes import Sizes
+from minicaffe.errors import CaffeError
+from minicaffe.graph import Node
+from minicaffe.layers.proposal import Proposal
+from minicaffe.net import Net
+
+
+@dataclass
+class Exported:
+    model: onnx.ModelProto
+    outputs: dict[str, str]  # the model's name for each of the net's
+    tops: list[list[str]]  # the model's names for each layer's tops
+
+
+def kind(node: Node) -> str:
+    return "Proposal" if isinstance(node.layer, Proposal) else node.type
+
+
+def refusal(node: Node) -> CaffeError:
+    cure = "remove it from the net, and do its work outside the model"
+    return CaffeError(f"a layer of type {node.type} cannot be exported to ONNX", help=cure, field=("type",))
+
+
+def build(net: Net, sizes: Sizes) -> Exported:
+    graph, b = net.graph, Builder()
+    silenced = [name for node in graph.nodes if node.type == "Silence" for name in node.bottoms]
+    results = graph.outputs or silenced
+    if not graph.inputs or not results:
+        raise CaffeError(
+            "the net needs an input and an output to be exported", help="give its deploy prototxt"
+        )
+    net._parameters.require_loaded()
+    blobs = {name: Value(b, name) for name in graph.inputs}
+    tops = []
+    for node, layer in zip(graph.nodes, net.layers):
+        if node.type != "Input":
+            b.scope = node.name
+            inputs = [blobs[name] for name in node.bottoms] + [param.data for param in layer.blobs]
+            try:
+                if kind(node) not in EXPORTERS:
+                    raise refusal(node)
+                made = EXPORTERS[kind(node)](b, node, *inputs)
+            except CaffeError as error:
+                raise graph.blame(node, error) from None
+            blobs |= zip(node.tops, [made] if isinstance(made, Value) else made)
+        tops.append([blobs[name].name for name in node.tops])
+
+    # A blob's last value takes its name, unless an input has that already.
+    outputs = {name: f"{name}_out" if name in graph.inputs else name for name in results}
+    names = {name: name for name in graph.inputs}
+    for blob, name in outputs.items():
+        if blobs[blob].name in names:
+            blobs[blob] = blobs[blob].op("Identity")
+        names[blobs[blob].name] = name
+    for blob, value in blobs.items():
+        if blob not in graph.inputs and blob not in outputs:
+            names.setdefault(value.name, blob)
+    for onnx_node in b.nodes:
+        for ends in onnx_node.input, onnx_node.output:
+            ends[:] = [names.get(name, name) for name in ends]
+
+    body = helper.make_graph(
+        b.nodes,
+        graph.name or "net",
+        [describe(name, sizes.declared(name)) for name in graph.inputs],
+        [describe(name, sizes.declared(blob)) for blob, name in outputs.items()],
+        b.constants,
+    )
+    model = helper.make_model_gen_version(
+        body, producer_name="minicaffe", opset_imports=[helper.make_opsetid("", OPSET)]
+    )
+    return Exported(model, outputs, [[names.get(name, name) for name in layer] for layer in tops])
