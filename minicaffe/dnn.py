@@ -111,8 +111,9 @@ class Net:
 
     def _source(self, name: str) -> tuple[int, str]:
         """The layer after which a layer's or a blob's name has its value, and the blob that holds it."""
-        if name in self._indices and self._nodes[self._indices[name]].tops:
-            return self._indices[name], self._nodes[self._indices[name]].tops[0]
+        if name in self._indices:
+            node = self._nodes[self._indices[name]]
+            return node.index, (node.tops or node.bottoms)[0]  # in OpenCV, Silence passes its bottom on
         if name not in self._writers:
             raise CaffeError(
                 f"no layer gives an output {quoted(name)}", help=did_you_mean(name, self._indices)
@@ -145,8 +146,8 @@ class Net:
         return Layer(name, self.net.layers[self._indices[name]])
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
-        last_writers = {self._writers[blob] for blob in self.net.outputs}
-        return tuple(name for name, index in self._indices.items() if index in last_writers)
+        ends = {self._writers[blob] for blob in self.net.outputs}
+        return tuple(name for name, i in self._indices.items() if i in ends or not self._nodes[i].tops)
 
     def getUnconnectedOutLayers(self) -> np.ndarray:
         return np.array([self.getLayerId(name) for name in self.getUnconnectedOutLayersNames()], np.int32)

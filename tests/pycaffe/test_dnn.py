@@ -87,3 +87,10 @@ def test_mistakes(net, file_of):
     ]:
         with pytest.raises(minicaffe.CaffeError, match=message):
             call()
+
+
+def test_a_final_silence_gives_its_bottom(file_of):
+    net = dnn.readNetFromCaffe(file_of(NET + 'layer { name: "end" type: "Silence" bottom: "b" }'))
+    net.setInput(BLOB)
+    assert net.forward().ravel().tolist() == [1, 2]
+    assert net.getUnconnectedOutLayersNames() == ("twin_1", "end")
