@@ -47,7 +47,17 @@ class Engine:
         self.graph, self.params, self.dtype = graph, params, dtype
         nodes = graph.nodes
         writes = Counter(blob for node in nodes for blob in node.top_ids)
+        # Values whose in-place reader passes nothing back, so that the blob's diff is not theirs.
+        self._severed = {
+            source
+            for node in graph.nodes
+            for source, blob, needed in zip(node.sources, node.bottom_ids, node.needs)
+            if blob in node.top_ids and not needed
+        }
         self._overwritten = {blob for blob, count in writes.items() if count > 1}
+        for node in nodes:  # the tops of a Split that works in place cannot show its bottom
+            if node.type == "Split" and node.bottom_ids[0] in node.top_ids:
+                self._overwritten.update(node.top_ids)
         self.blobs = self._make_blobs()
         self.counts = [0] * len(nodes)  # of forward calls
         self.states: list[Any] = [None] * len(nodes)
@@ -331,11 +341,13 @@ class Engine:
             slot = self.blobs[index].diff_slot
             if node.type == "Split" and slot.is_blank and not weight and (dys or place < len(node.tops) - 1):
                 continue  # no need to add zeros
-            shape = node.top_shapes[place]
-            if index not in self._overwritten or shape is None:
+            shape, record = node.top_shapes[place], self._records[node.index]
+            if record and record.tops:  # a host layer's tops may be smaller than declared
+                shape = record.tops[place].shape
+            elif index not in self._overwritten or shape is None:
                 shape = self.blobs[index].data_slot.shape
             slot.resize(shape)
-            dy = slot.get(self.ops)
+            dy = self.ops.zeros(shape) if (node.index, place) in self._severed else slot.get(self.ops)
             dys.append(dy + weight if weight and (node.index, place) in self.graph.read else dy)
         return dys
 

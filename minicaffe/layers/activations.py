@@ -11,7 +11,7 @@ from minicaffe.layers.registry import register
 
 
 def sigmoid(xp: Any, x: Array) -> Array:
-    return xp.tanh(x * 0.5) * 0.5 + 0.5  # unlike 1 / (1 + e^-x), it cannot overflow
+    return 1 / (xp.exp(-x) + 1)
 
 
 def softplus(xp: Any, x: Array) -> Array:

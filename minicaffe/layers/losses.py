@@ -112,13 +112,12 @@ class SigmoidCrossEntropyLoss(Loss):
             terms, count = xp.where(kept, terms, 0), kept.sum(dtype=x.dtype)
         mode = normalization(self.spec.loss_param, LossParameter.BATCH_SIZE)
         divisor = normalizer(run, mode, x.shape[0], math.prod(x.shape[1:]), count)
-        return terms.sum() / divisor, (x, targets, kept, divisor, labels.shape)
+        return terms.sum() / divisor, (x, targets, kept, divisor)
 
     def backward(self, run: Run, saved: tuple[Any, ...], dy: Array) -> list[Array]:
-        x, targets, kept, divisor, shape = saved
+        x, targets, kept, divisor = saved
         weight = dy / divisor if kept is None else kept * (dy / divisor)
-        dx = (sigmoid(run.xp, x) - targets) * weight
-        return [dx, run.ops.reshape(x * -weight, shape) if run.needs[1] else None]
+        return [(sigmoid(run.xp, x) - targets) * weight]
 
 
 class ItemLoss(Loss):

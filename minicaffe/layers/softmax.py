@@ -66,7 +66,7 @@ class Judged(Layer):
 
     bottom_count = (2, 2)
     top_count = (1, 2)
-    fixed_bottoms = (1,)
+    fixed_bottoms: tuple[int, ...] = (1,)
     class_axis: int
     axis_field: str
     ignored: int | None
