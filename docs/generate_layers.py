@@ -1,0 +1,97 @@
+"""Write layers.md from the registry and the schema: `python docs/generate_layers.py`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from minicaffe.layers.base import MANY, Layer
+from minicaffe.layers.registry import UNSUPPORTED, layer_class, layer_type_list
+
+PAGE = Path(__file__).with_name("layers.md")
+SCHEMA = Path(__file__).parents[1] / "proto" / "caffe.proto"
+
+INTRODUCTION = """\
+<!-- Written by docs/generate_layers.py from the layers' docstrings and proto/caffe.proto. Edit those. -->
+# Layers
+
+Every layer type of BVLC Caffe, and those of its best-known forks. Shapes are N x C x H x W. A bottom is an
+input of a layer, a top is an output, and a blob is one of its parameters. An `axis` may be negative, to count
+from the end. `engine` fields are accepted and change nothing. A layer marked *host* runs on the CPU even when
+the net is on a GPU.
+"""
+
+_FIELD = re.compile(
+    r"^ +(optional|repeated|required) (\S+) (\w+) = \d+(?: \[default = (.*?)\])?.*?;(?: +// (.*))?$",
+    re.MULTILINE,
+)
+
+
+def messages() -> dict[str, str]:
+    """The text of each message. The descriptors would do, but for the comments."""
+    return dict(
+        re.findall(r"^message (\w+) \{$(.*?)^\}", SCHEMA.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    )
+
+
+def field_rows(name: str, schema: dict[str, str], links: bool = True) -> Iterator[str]:
+    yield "| Field | Type | Default | Note |\n|---|---|---|---|"
+    for label, kind, field, default, note in _FIELD.findall(schema[name]):
+        owner, _, enum = kind.rpartition(".")
+        if values := re.search(rf"enum {enum} \{{(.*?)\}}", schema[owner or name], re.DOTALL):
+            kind = ", ".join(re.findall(r"(\w+) = \d+", values[1]))
+        elif kind.endswith("Parameter") and (links or kind == "FillerParameter"):
+            kind = f"[{kind}](#{kind.lower()})"
+        if field != "engine":
+            yield f"| `{field}` | {'repeated ' * (label == 'repeated')}{kind} | {default} | {note} |"
+
+
+def groups_read_by(cls: type[Layer], groups: dict[str, str]) -> list[str]:
+    """The `*_param` fields that the class's code names, other than to refuse them."""
+    source = "".join(inspect.getsource(base) for base in cls.__mro__[: cls.__mro__.index(Layer)])
+    source = re.sub(r"(HasField|error)\(\s*\"transform_param\"|transform_param\.ListFields", "", source)
+    return [name for name in dict.fromkeys(re.findall(r"(?<!\w)\w+_param\b", source)) if name in groups]
+
+
+def counted(span: tuple[int, int], noun: str) -> str:
+    least, most = span
+    number = (
+        f"{least} or more" if most == MANY else f"{least} to {most}" if least < most else str(least or "no")
+    )
+    return f"{number} {noun}{'s' * (most != 1)}"
+
+
+def catalogue() -> str:
+    schema = messages()
+    groups = {field: kind for _, kind, field, *_ in _FIELD.findall(schema["LayerParameter"])}
+    classes = {name: layer_class(name) for name in sorted(layer_type_list(), key=str.lower)}
+    classes = {name: cls for name, cls in classes.items() if cls.__module__.startswith("minicaffe.")}
+    parts = [INTRODUCTION, ", ".join(f"[{name}](#{name.lower()})" for name in classes) + "\n"]
+    readers: dict[str, list[str]] = {}
+    for name, cls in classes.items():
+        for group in groups_read_by(cls, groups):
+            readers.setdefault(group, []).append(name)
+    shared = [groups[group] for group, names in readers.items() if len(names) > 1]
+
+    for name, cls in classes.items():
+        facts = [counted(cls.bottom_count, "bottom"), counted(cls.top_count, "top"), *["host"] * cls.on_host]
+        parts += [f"## {name}\n", f"*{', '.join(facts).capitalize()}.*\n", f"{inspect.getdoc(cls)}\n"]
+        for group in groups_read_by(cls, groups):
+            if groups[group] in shared:
+                parts.append(f"`{group}`: see [{groups[group]}](#{groups[group].lower()}).\n")
+            else:
+                parts += [f"`{group}`:\n", *field_rows(groups[group], schema), ""]
+
+    parts.append("## Shared messages\n")
+    for name in sorted(set(re.findall(r"\[(\w+Parameter)\]", "\n".join(parts)))):
+        parts += [f"### {name}\n", *field_rows(name, schema, links=False), ""]
+
+    parts.append("## Types that are refused\n\n| Type | Defined by | What to do |\n|---|---|---|")
+    parts += [f"| {name} | {fork} | {cure} |" for name, (fork, cure) in UNSUPPORTED.items()]
+    return "\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(catalogue(), "utf-8")
