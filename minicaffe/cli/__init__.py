@@ -26,6 +26,8 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "device-query": (),
 
     # Using and inspecting a net
+    "check": (),
+    "summary": (),
 
     # Data
     "convert-imageset": (),

@@ -26,9 +26,9 @@ _LAYER_START = re.compile(r"layers?\s*+:?\s*+[{<]")
 _PLAIN = re.compile(rf"""(?:[\t-\r !$-&(-~]++|#.*+|{STRING})*+""")
 
 
-def read(path: PathLike) -> Document:
-    """A net or a solver, whichever the file holds."""
-    text = read_definition(path)
+def read(path: PathLike, text: str | None = None) -> Document:
+    """A net or a solver, whichever the file holds. `text` stands in for its contents."""
+    text = read_definition(path) if text is None else text
     return _load(text, os.fspath(path), _kind(text) or NetParameter, path)
 
 

@@ -34,7 +34,9 @@ def settle_offsets(layers: Sequence[LayerParameter], as_hed: bool = False) -> di
         elif offsets and any(offsets):
             shown = " and ".join(map(str, offsets))
             message = f"with no crop_param the offset is 0, as in BVLC Caffe, but HED's fork computes {shown}"
-            cure = "for HED's result, run minicaffe upgrade --crop-offsets; to keep 0, add crop_param {}"
+            cure = (
+                "if it was trained in that fork, run minicaffe upgrade --crop-offsets; else add crop_param {}"
+            )
             warnings[index] = CaffeError(message, help=cure, field=("type",))
         frame = _follow(spec, below[0], offsets) if below else None
         for place, name in enumerate(spec.top):

@@ -15,7 +15,7 @@ from minicaffe.graph.crop_offsets import settle_offsets
 from minicaffe.graph.node import Node
 from minicaffe.layers.base import MANY, Context, Source
 from minicaffe.layers.registry import layer_class
-from minicaffe.proto.caffe_pb2 import TRAIN, NetState
+from minicaffe.proto.caffe_pb2 import NetState
 
 
 class Graph:
@@ -116,8 +116,8 @@ class Graph:
                     node.bottom_shapes, node.top_shapes = bottoms, [None] * len(node.tops)
                 else:
                     node.accept(bottoms)  # type: ignore[arg-type]
-                    if first:
-                        params.check_params(node)
+                if first and node.layer:
+                    params.check_params(node)
             except CaffeError as error:
                 if self.static and isinstance(error, MissingData):
                     self._notes.append((node, error))
@@ -135,10 +135,6 @@ class Graph:
         notes = self._notes + [
             (node, note) for node in self.nodes if node.layer for note in node.layer.warnings
         ]
-        if self.static and self.phase == TRAIN and self.has_loss:
-            notes += [
-                (node, params.zero_weights_warning()) for node in self.nodes if params.lacks_filler(node)
-            ]
         return [self.blame(node, note) for node, note in sorted(notes, key=lambda pair: pair[0].index)]
 
     def blame(self, node: Node, error: CaffeError) -> CaffeError:

@@ -11,14 +11,24 @@ from minicaffe.graph.wiring import Report
 from minicaffe.layers import fillers
 from minicaffe.proto.caffe_pb2 import FillerParameter, ParamSpec
 
+# Where each type has its weight filler, for when absent data leaves its blobs unknown.
+_WEIGHTED = {
+    **dict.fromkeys(
+        ("Convolution", "ConvolutionDepthwise", "Deconvolution", "DepthwiseConvolution"), "convolution_param"
+    ),
+    **dict.fromkeys(("LSTM", "RNN"), "recurrent_param"),
+    "Embed": "embed_param",
+    "InnerProduct": "inner_product_param",
+}
+
 
 def written_fillers(node: Node) -> Iterator[tuple[FieldPath, FillerParameter]]:
-    """The fillers that the layer's definition spells out and that its blobs use."""
+    """The fillers that the layer's definition spells out and that its blobs use, or may use."""
     used = [param.filler for param in node.params]
     for group, settings in node.spec.ListFields():
         if group.name.endswith("_param"):
             for field, value in settings.ListFields():
-                if isinstance(value, FillerParameter) and value in used:
+                if isinstance(value, FillerParameter) and (value in used or None in node.bottom_shapes):
                     yield (group.name, field.name), value
 
 
@@ -31,6 +41,9 @@ def starts_as_intended(node: Node) -> bool:
 
 def lacks_filler(node: Node) -> bool:
     """Whether the layer's weight matrix starts at zero only because no filler was given."""
+    if None in node.bottom_shapes and node.type in _WEIGHTED and not node.spec.blobs:
+        filled = getattr(node.spec, _WEIGHTED[node.type]).weight_filler.ListFields()
+        return not filled and not any(blob.name for blob in node.spec.param)
     if not node.params or node.spec.blobs or node.owners[0] != (node.index, 0):
         return False
     weights = node.params[0]
@@ -44,7 +57,7 @@ def zero_weights_warning() -> CaffeError:
 
 def check_params(node: Node) -> None:
     count = len(node.params)
-    if len(node.spec.param) > count:
+    if len(node.spec.param) > count and None not in node.bottom_shapes:
         message = f"there are {len(node.spec.param)} param entries, but the layer has {count} blobs"
         raise CaffeError(
             message,
@@ -55,9 +68,8 @@ def check_params(node: Node) -> None:
         if filler.HasField("std") and filler.type in ("xavier", "msra"):
             node.layer.warn(f"{path[0]}.{path[1]}.std", f"std has no effect on the {filler.type} filler")
         try:
-            for param in node.params:
-                if param.filler == filler:
-                    fillers.check(filler, param.shape)
+            for shape in [p.shape for p in node.params if p.filler == filler] or [(1, 1, 1, 1)]:
+                fillers.check(filler, shape)
         except CaffeError as error:
             error.field = path + error.field
             raise

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minicaffe.backends.ops import Array, Gate, Ops, Shape
+from minicaffe.errors import CaffeError
 from minicaffe.layers.base import Layer, Param, Run
 from minicaffe.layers.checks import need_axes
 from minicaffe.layers.registry import register
@@ -94,12 +95,12 @@ class BatchNorm(Layer):
 
     def review(self, means: object, variances: object, count: Callable[[], np.ndarray]) -> None:
         if self.frozen and not count().any():
-            message = (
-                f"its statistics were never gathered, so it multiplies by {(self.eps or 1e-38) ** -0.5:.0f}"
-            )
-            self.warn(
-                "batch_norm_param", message, "load trained weights, or train without use_global_stats: true"
-            )
+            self.warnings.append(self.never_gathered())
+
+    def never_gathered(self) -> CaffeError:
+        message = f"its statistics were never gathered, so it multiplies by {(self.eps or 1e-38) ** -0.5:.0f}"
+        cure = "load trained weights, or train without use_global_stats: true"
+        return self.error("batch_norm_param", message, cure)
 
     def normalization(
         self, run: Run, x: Array, means: Array, variances: Array, count: Array

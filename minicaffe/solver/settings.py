@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from minicaffe.backends import rules
@@ -85,6 +85,16 @@ def warnings(document: Document) -> Iterator[CaffeError]:
         yield document.error(
             "gamma is 0, so learning will stop when the rate first falls", "lr_policy", help="set gamma"
         )
+    for name in (
+        "eval_type",
+        "ap_version",
+        "plateau_winsize",
+        "show_per_class_result",
+        "stagelr",
+        "stageiter",
+    ):
+        if any(field.name == name for field, _ in s.ListFields()):
+            yield document.error(f"{name} is from a fork, and has no effect", name)
     if not s.base_lr:
         yield document.error("base_lr is 0, so nothing will be learned", "base_lr")
 
@@ -122,7 +132,7 @@ class NetChoice(NamedTuple):
     stages: list[str]
 
 
-def _net(document: Document, path: FieldPath) -> Document:
+def named_net(document: Document, path: FieldPath) -> Document:
     child = document.child(*path)
     if not isinstance(child.message, str):
         return child
@@ -140,12 +150,16 @@ def _choice(net: Document, phase: int, extra: NetState) -> NetChoice:
     return NetChoice(net, state.phase, state.level, list(extra.stage))
 
 
-def nets(document: Document, stand_in: Document | None = None) -> list[NetChoice]:
+def nets(
+    document: Document,
+    stand_in: Document | None = None,
+    read: Callable[[Document, FieldPath], Document] = named_net,
+) -> list[NetChoice]:
     """The train net, and then the test nets."""
     s: SolverParameter = document.message
-    train = stand_in or _net(document, (next(f for f in TRAIN_NET_FIELDS if s.HasField(f)),))
+    train = stand_in or read(document, (next(f for f in TRAIN_NET_FIELDS if s.HasField(f)),))
     tests = [
-        _net(document, (f, i)) for f in ("test_net_param", "test_net") for i in range(len(getattr(s, f)))
+        read(document, (f, i)) for f in ("test_net_param", "test_net") for i in range(len(getattr(s, f)))
     ]
     tests += [train] * (len(s.test_iter) - len(tests))
     states = s.test_state or [NetState()] * len(tests)

@@ -1,0 +1,118 @@
+"""List a net's layers with their shapes, parameters, FLOPs, memory and receptive fields.
+
+example:
+  minicaffe summary models/alexnet/net.prototxt --shape data=1,3,227,227
+
+It needs no data or weights. FLOPs are those of the products with weights in one forward pass of the whole
+batch, two for each multiply-add. Memory is that of the tops that are not in place. "?" needs absent data.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import re
+import sys
+
+from minicaffe.backends.ops import Shape
+from minicaffe.cli._states import add_state_arguments, chosen_states
+from minicaffe.errors import CaffeError, printable, quoted, shape_text
+from minicaffe.formats import prototxt
+from minicaffe.graph import Graph
+from minicaffe.inspection.states import describe
+from minicaffe.inspection.summary import BYTES, Row, summarize, totals
+
+HEADINGS = ("Layer", "Type", "Output", "Parameters", "FLOPs", "Memory", "Receptive field")
+TEXT_COLUMNS = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("net", metavar="NET")
+    add_state_arguments(parser, "TEST, unless the net is only for training")
+    what = "the shape of an input or of a data layer's top (default: the first); may be repeated"
+    parser.add_argument(
+        "--shape", type=_named_shape, action="append", default=[], metavar="[BLOB=]N,C,H,W", help=what
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with memory in bytes")
+
+
+def _named_shape(text: str) -> tuple[str, Shape]:
+    name, _, dims = text.rpartition("=")
+    if not re.fullmatch(r"[1-9]\d*([,x][1-9]\d*)*", dims):
+        raise argparse.ArgumentTypeError(f"must be like data=1,3,224,224, got {quoted(text)}")
+    return name, tuple(map(int, re.split("[,x]", dims)))
+
+
+def run(args: argparse.Namespace) -> int:
+    choices = chosen_states(prototxt.read_net(args.net), args)
+    choice = next(each for each in choices if each.phase == choices[-1].phase)
+    graph = Graph(*choice, static=True)
+    sources = [top for node in graph.nodes if not node.bottoms for top in node.tops]
+    given = {name or next(iter(sources), ""): shape for name, shape in args.shape}
+    for name in given.keys() - set(sources):
+        raise CaffeError(
+            f"the net has no input {quoted(name)}",
+            help=printable(f"its inputs are {', '.join(sources) or 'none'}"),
+        )
+    if given:
+        graph.infer(given)
+
+    rows = summarize(graph)
+    sums = totals(rows)
+    if args.json:
+        layers = list(map(dataclasses.asdict, rows))
+        print(
+            json.dumps(
+                {"name": graph.name, "state": describe(choice), "layers": layers, "totals": sums}, indent=2
+            )
+        )
+    else:
+        print(
+            printable(f"{graph.name or args.net} ({describe(choice)})"), _table(rows), sep="\n\n", end="\n\n"
+        )
+        parameters, flops, memory = sums["parameters"], sums["flops"], sums["memory"]
+        print(f"Parameters: {_number(parameters)} ({_size(parameters and BYTES * parameters)})")
+        print(f"FLOPs:      {_number(flops)} ({_number(flops and flops // 2)} multiply-adds)")
+        print(f"Memory:     {_number(memory)} bytes ({_size(memory)})")
+    for error in dict.fromkeys(error.render() for error in graph.errors):
+        print(error, file=sys.stderr)
+    if unknown := [name for name in sources if graph.shapes[name] is None]:
+        print(
+            printable(f"The data is absent. Give its shape, as in --shape {unknown[0]}=1,3,224,224"),
+            file=sys.stderr,
+        )
+    return int(bool(graph.errors))
+
+
+def _table(rows: list[Row]) -> str:
+    cells = [HEADINGS, *map(_cells, rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    sides = "<" * TEXT_COLUMNS + ">" * len(widths)
+    lines = ["  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths)) for row in cells]
+    return "\n".join([lines[0], "-" * len(lines[0]), *map(str.rstrip, lines[1:])])
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    shapes = ("?" if shape is None else shape_text(shape).removeprefix("a ") for shape in row.tops.values())
+    counts = ("" if count == 0 else _number(count) for count in (row.parameters, row.flops))
+    field = row.receptive_field or ""
+    return (
+        printable(row.name),
+        printable(row.type),
+        ", ".join(dict.fromkeys(shapes)),
+        *counts,
+        "" if row.memory == 0 else _size(row.memory),
+        field if isinstance(field, str) else shape_text(field),
+    )
+
+
+def _number(count: int | None) -> str:
+    return "?" if count is None else f"{count:,}"
+
+
+def _size(size: int | None) -> str:
+    if size is None:
+        return "?"
+    power = min(max(size.bit_length() - 1, 0) // 10, 3)
+    return f"{size / 1024**power:,.1f} {' KMG'[power]}iB" if power else f"{size} B"
