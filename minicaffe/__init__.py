@@ -25,6 +25,7 @@ _HOMES = {
         "log": "init_log",
         "net": "Net",
         "net_spec": "NetSpec params to_proto",
+        "prediction": "predict",
         "ranks": "NCCL has_nccl set_multiprocess set_solver_count set_solver_rank solver_count solver_rank",
         "seeds": "set_random_seed",
         "solver": "AdaDeltaSolver AdaGradSolver AdamSolver NesterovSolver RMSPropSolver SGDSolver "
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from minicaffe.log import init_log
     from minicaffe.net import Net
     from minicaffe.net_spec import NetSpec, params, to_proto
+    from minicaffe.prediction import predict
     from minicaffe.ranks import (
         NCCL,
         has_nccl,

@@ -52,6 +52,17 @@ def set_level(severity: int) -> None:
 
 
 @contextlib.contextmanager
+def only(level: int) -> Iterator[None]:
+    """Drop the lines below `level`."""
+    before = logger.level
+    logger.setLevel(max(level, before))
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
+@contextlib.contextmanager
 def held() -> Iterator[list[logging.LogRecord]]:
     """Also keep every line in a list, for a log file that cannot be opened yet."""
     records: list[logging.LogRecord] = []

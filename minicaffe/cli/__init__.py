@@ -28,6 +28,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     # Using and inspecting a net
     "check": (),
     "summary": (),
+    "predict": (),
 
     # Data
     "convert-imageset": (),

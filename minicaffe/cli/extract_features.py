@@ -35,14 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
+    from minicaffe import backends
     from minicaffe.data.datums import from_array
     from minicaffe.data.writer import new_database
 
     if not len(args.blobs) == len(args.databases) == len(set(args.databases)):
         raise CaffeError("give one database for each blob, all different")
     if args.mode == "GPU":
-        minicaffe.set_device(args.device)
-        minicaffe.set_mode_gpu()
+        backends.select_for_command(str(args.device), False)
     net = minicaffe.Net(args.model, minicaffe.TEST, weights=args.weights)
     if net.inputs:
         cure = "give it a data layer, or use: minicaffe predict NET WEIGHTS IMAGES --blobs BLOB -o FILE.npz"

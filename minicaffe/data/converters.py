@@ -64,7 +64,9 @@ class ImageSet:
             return error.with_traceback(None)
         pixels = images.resize(pixels, *self.size) if self.size else pixels
         if not self.encoded:
-            return datums.from_array(pixels, entry.label), pixels.shape
+            datum = datums.from_array(pixels, entry.label)
+            datum.encoded = False  # Caffe's tool writes this out
+            return datum, pixels.shape
         file = self.listing.file(entry)
         own = file.suffix.lower()
         suffix = self.suffix or (own if own in images.FORMATS else ".png")

@@ -7,7 +7,7 @@ import math
 import os
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -69,8 +69,19 @@ def decode(content: bytes, channels: int | None = 3) -> np.ndarray:
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
         raise CaffeError(f"cannot decode the image: {printable(str(error))}") from None
     if channels == 1 and kind == "PNG" and len(pixels) == 3:
-        return _weighted(pixels, (3737, 19234, 9797), 15, rounded=False)  # libpng's own conversion
+        return _png_grey(pixels, image.info)
     return with_channels(pixels, channels) if channels else pixels
+
+
+def _png_grey(pixels: np.ndarray, info: dict[Any, Any]) -> np.ndarray:
+    """libpng's own conversion, which mixes in linear light if the file states its gamma."""
+    weights = (3737, 19234, 9797)
+    is_srgb = "srgb" in info or b"sRGB" in (info.get("icc_profile") or b"")
+    gamma = 1 / 2.2 if is_srgb else info.get("gamma") or 1
+    if abs(gamma - 1) < 0.05:
+        return _weighted(pixels, weights, 15, rounded=False)
+    to_light, back = (np.rint((np.arange(256) / 255) ** g * 255).astype(np.uint8) for g in (1 / gamma, gamma))
+    return np.where((pixels == pixels[0]).all(0), pixels[0], back[_weighted(to_light[pixels], weights, 15)])
 
 
 def _planes(image: Image, keep_alpha: bool) -> np.ndarray:

@@ -42,7 +42,7 @@ class Preprocessing:
         steps = ["grey" if self.channels == 1 else self.order or "colour"]
         steps += [f"resized to {shape_text(size)}" for size in [self.size] if size]
         if self.shape and self.shape[1:] != self.size:
-            steps.append(f"fitted to {shape_text(self.shape)}")
+            steps.append(f"brought to {shape_text(self.shape)}")
         if self.crop:
             steps.append(f"cropped to {self.crop}")
         if self.mean is not None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import gzip
 import math
+import os
 import struct
 import tempfile
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
@@ -73,10 +74,21 @@ class Table:
     def _take(self) -> Take:
         return self._opener(self)
 
-    def mapped(self, file: Path | IO[bytes], offset: int, order: Any = "C") -> Take:
-        """Rows of values that lie in `file` as they would in memory. A lasting map would hoard pages."""
-        dtype, shape = self.dtype, self.shape
-        return lambda rows: np.asarray(np.memmap(file, dtype, "r", offset, shape, order)[rows])
+    def in_place(self, file: Path | IO[bytes], offset: int, order: Any = "C") -> Take:
+        """Rows of values that lie in `file` as they would in memory."""
+        dtype, shape, size = self.dtype, self.shape, self.nbytes // self.shape[0]
+        if order != "C" or not hasattr(os, "pread"):
+            return lambda rows: np.asarray(np.memmap(file, dtype, "r", offset, shape, order)[rows])
+
+        def take(rows: np.ndarray) -> np.ndarray:
+            with open(file, "rb") if isinstance(file, Path) else nullcontext(file) as opened:
+                parts = [
+                    os.pread(opened.fileno(), (b - a) * size, offset + a * size)
+                    for a, b in _spans(rows, size)
+                ]
+            return np.frombuffer(b"".join(parts), dtype).reshape(len(rows), *shape[1:])
+
+        return take
 
     def unpacked(self, pieces: Iterable[bytes], order: Any = "C") -> Take:
         """Rows of values that can only be read from start to end."""
@@ -85,7 +97,13 @@ class Table:
         file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the function that reads it)
         file.writelines(pieces)
         file.flush()
-        return self.mapped(file, 0, order)
+        return self.in_place(file, 0, order)
+
+
+def _spans(rows: np.ndarray, size: int) -> Iterator[tuple[int, int]]:
+    """The start and stop of each stretch of consecutive rows, of `size` bytes, that one read can fetch."""
+    starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (rows % (PIECE // size + 1) == 0))
+    return zip(rows[starts].tolist(), (rows[np.append(starts[1:], len(rows)) - 1] + 1).tolist())
 
 
 def _pieces(stream: Any, size: int) -> Iterator[bytes]:
@@ -125,7 +143,7 @@ def idx_table(path: Path) -> Table:
 
     def opener(table: Table) -> Take:
         if table.nbytes > SMALL and not packed:
-            return table.mapped(table.path, 4 + 4 * axes)
+            return table.in_place(table.path, 4 + 4 * axes)
         with reopen() as file:
             file.seek(4 + 4 * axes)
             return table.unpacked(_pieces(file, table.nbytes))
@@ -165,7 +183,7 @@ def _open_member(member: zipfile.ZipInfo, table: Table) -> Take:
             return table.unpacked(_pieces(file, table.nbytes), order)
         # The member follows its 30-byte header, which ends with the lengths of a name and an extra field.
         lengths = np.fromfile(table.path, "<u2", 2, offset=member.header_offset + 26)
-        return table.mapped(
+        return table.in_place(
             table.path, member.header_offset + 30 + sum(lengths.tolist()) + file.tell(), order
         )
 
@@ -193,9 +211,9 @@ def _open_dataset(table: Table) -> Take:
     path, name = table.path, table.name
 
     def from_chunks(rows: np.ndarray) -> np.ndarray:
-        wanted, places = np.unique(rows, return_inverse=True)
         with h5py.File(path, "r") as file:
-            return file[name][wanted][places]
+            dataset = file[name]
+            return np.concatenate([dataset[a:b] for a, b in _spans(rows, row_bytes)])
 
     with h5py.File(path, "r") as file:
         dataset = file[name]
@@ -203,7 +221,7 @@ def _open_dataset(table: Table) -> Take:
         chunk_rows = dataset.chunks[0] if dataset.chunks else 1
         if table.nbytes > SMALL:
             if (offset := dataset.id.get_offset()) is not None:
-                return table.mapped(Path(dataset.file.filename).absolute(), offset)
+                return table.in_place(Path(dataset.file.filename).absolute(), offset)
             if (chunk_rows - 1) * row_bytes < 1 << 16:  # a row can be read without unpacking many others
                 return from_chunks
         step = chunk_rows * max(1, PIECE // (chunk_rows * row_bytes))

@@ -31,7 +31,9 @@ def test_imageset_has_caffes_keys_and_records(backend):
     assert convert(f"-backend {backend}") == 0
     found = read_database("db", backend)
     assert list(found) == [f"{number:08d}_{number}.png" for number in range(12)]
-    assert [datum.SerializeToString() for datum in found.values()] == raw_records(ITEMS)
+    assert [datum.SerializeToString() for datum in found.values()] == [
+        x + b"\x38\0" for x in raw_records(ITEMS)
+    ]
 
 
 def test_imageset_shuffles_resizes_and_greys():
