@@ -123,7 +123,9 @@ def overview(graph: Graph, rankdir: str = "TB") -> pydot.Dot:
 
 def _row(layer: LayerParameter, is_first: bool) -> str:
     colour = next((colour for colour, types in FAMILIES.items() if layer.type.endswith(types)), "#CFE0F7")
-    name, about = html.escape(printable(layer.name)), html.escape(printable(_description(layer)))
+    name, about = (
+        html.escape(printable(text)).replace("\\", "\\\\") for text in (layer.name, _description(layer))
+    )
     about = f'<font point-size="9">{about}</font>' if about else ""
     text = f"<b>{name or '-'}</b><br/>{about}" if is_first else f"{name} &nbsp;{about}"
     return f'<tr><td bgcolor="{colour}">{text}</td></tr>'

@@ -28,7 +28,9 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     # Using and inspecting a net
     "check": (),
     "summary": (),
+    "draw": (),
     "predict": (),
+    "export": (),
 
     # Data
     "convert-imageset": (),

@@ -19,3 +19,9 @@ def add_state_arguments(parser: argparse.ArgumentParser, default: str) -> None:
 
 def chosen_states(net: Document, args: argparse.Namespace) -> list[NetChoice]:
     return states_of(net, args.phase and Phase.Value(args.phase), args.level, args.stage)
+
+
+def main_state(net: Document, args: argparse.Namespace) -> NetChoice:
+    """The one state to show: TEST, unless the net is only for training."""
+    choices = chosen_states(net, args)
+    return next(each for each in choices if each.phase == choices[-1].phase)

@@ -16,7 +16,7 @@ import re
 import sys
 
 from minicaffe.backends.ops import Shape
-from minicaffe.cli._states import add_state_arguments, chosen_states
+from minicaffe.cli._states import add_state_arguments, main_state
 from minicaffe.errors import CaffeError, printable, quoted, shape_text
 from minicaffe.formats import prototxt
 from minicaffe.graph import Graph
@@ -45,8 +45,7 @@ def _named_shape(text: str) -> tuple[str, Shape]:
 
 
 def run(args: argparse.Namespace) -> int:
-    choices = chosen_states(prototxt.read_net(args.net), args)
-    choice = next(each for each in choices if each.phase == choices[-1].phase)
+    choice = main_state(prototxt.read_net(args.net), args)
     graph = Graph(*choice, static=True)
     sources = [top for node in graph.nodes if not node.bottoms for top in node.tops]
     given = {name or next(iter(sources), ""): shape for name, shape in args.shape}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,9 @@ from minicaffe.training.folder import RunFolder
 DEPLOY = "deploy.prototxt"
 
 
-def find(model: PathLike, weights: PathLike | None) -> tuple[Document, PathLike, Preprocessing | None]:
+def find(
+    model: PathLike, weights: PathLike | None, read: Callable[[Path], Document] = read_net
+) -> tuple[Document, PathLike, Preprocessing | None]:
     """The net to run, its weights, and the preprocessing of its training if that is known."""
     path = Path(model)
     if path.is_dir():
@@ -40,8 +42,8 @@ def find(model: PathLike, weights: PathLike | None) -> tuple[Document, PathLike,
         if not run.is_run:
             cure = "give the folder that minicaffe train wrote, or a net and its weights"
             raise CaffeError(f"the folder {quoted(path)} does not hold a training run", help=cure)
-        return read_net(run.file(DEPLOY)), weights or run.newest_weights(), Preprocessing.load(path)
-    net = read_net(path)
+        return read(run.file(DEPLOY)), weights or run.newest_weights(), Preprocessing.load(path)
+    net = read(path)
     if weights is None:
         raise CaffeError(
             f"no weights were given for {quoted(path)}", help="name its .caffemodel file after it"
