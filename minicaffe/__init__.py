@@ -16,7 +16,7 @@ TEST = 1
 _HOMES = {
     name: module
     for module, names in {
-        "backends": "set_device set_mode_cpu set_mode_gpu set_num_threads",
+        "backends": "join_ranks set_device set_mode_cpu set_mode_gpu set_num_threads set_precision",
         "classifier": "Classifier",
         "detector": "Detector",
         "errors": "CaffeError",
@@ -40,7 +40,14 @@ __all__ = ["TEST", "TRAIN", *_HOMES, *_SUBMODULES]
 
 if TYPE_CHECKING:
     from minicaffe import dnn, io, layers, log, net_spec, proto
-    from minicaffe.backends import set_device, set_mode_cpu, set_mode_gpu, set_num_threads
+    from minicaffe.backends import (
+        join_ranks,
+        set_device,
+        set_mode_cpu,
+        set_mode_gpu,
+        set_num_threads,
+        set_precision,
+    )
     from minicaffe.classifier import Classifier
     from minicaffe.detector import Detector
     from minicaffe.errors import CaffeError

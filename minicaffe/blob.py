@@ -46,6 +46,11 @@ class Slot:
     def is_watched(self) -> bool:
         return self._lease() is not None
 
+    @property
+    def is_lent(self) -> bool:
+        """Whether a caller may have written to it since the engine last read it."""
+        return self._lent
+
     def peek(self) -> np.ndarray:
         """The contents, to read at once. They may be the engine's own memory."""
         if self._host is not None:

@@ -33,6 +33,10 @@ def set_solver_rank(rank: int) -> None:
     _place.rank = rank
 
 
+def place_solver(rank: int, count: int) -> None:
+    _place.rank, _place.count = rank, count
+
+
 def set_multiprocess(enabled: bool) -> None:
     """Accepted for scripts that call it. In Caffe it only told NCCL how to wait."""
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,23 @@ class Window(NamedTuple):
         return tuple(int((n + 2 * p - e) / s) + 1 for n, p, e, s in spans)
 
 
+@dataclass
+class Packed:
+    """A batch of images that is still bytes, and how to transform it. An accelerator does that itself."""
+
+    pixels: np.ndarray
+    places: np.ndarray  # for each item: its crop's first row and column, and whether it is mirrored
+    size: Shape  # of a cropped item
+    mirrors: bool
+    mean: np.ndarray  # shaped like an item, or else to broadcast over its crop
+    scale: np.float32
+    means: dict[Any, Array]  # the copies of `mean` on devices, kept from batch to batch
+    unpack: Callable[[], np.ndarray]  # the same on the host
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self.unpack()
+
+
 class Ops(ABC):
     """One back end at one precision.
 
@@ -46,6 +64,7 @@ class Ops(ABC):
 
     xp: Any  # numpy, or a module that mirrors it
     dtype: np.dtype[Any]
+    compiles = False  # whether the engine should trace runs of layers into programs
 
     # Moving and making arrays
 
@@ -60,6 +79,9 @@ class Ops(ABC):
     @abstractmethod
     def copy_to_host(self, x: Array, host: np.ndarray) -> None:
         """Write `x` into the C-ordered `host`, which has its shape."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Return once all that was asked for has been computed."""
 
     def zeros(self, shape: Shape) -> Array:
         return self.xp.zeros(shape, self.dtype)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.ops import Shape
+from minicaffe.backends.ops import Packed, Shape
 from minicaffe.data.order import BATCH, generator
 from minicaffe.errors import CaffeError, shape_text
 from minicaffe.formats.blobs import read_blob
@@ -39,6 +40,7 @@ class Transform:
         self.crop, self.mirror, self.scale = param.crop_size, param.mirror, np.float32(param.scale)
         self.random_crop = random_crop and self.crop > 0
         self.decoded_channels = 3 if param.force_color else 1 if param.force_gray else None
+        self._uploaded_means: dict[Shape, dict[Any, Any]] = {}
 
     @cached_property
     def mean(self) -> np.ndarray | None:
@@ -95,16 +97,38 @@ class Transform:
             batch *= self.scale
         return batch
 
+    def packed(self, items: Items, number: int) -> Packed | np.ndarray:
+        """The same, but put off if the items are byte images of one size."""
+        item = items[0].shape
+        alike = [items[0]] if isinstance(items, np.ndarray) else items
+        if len(item) != 3 or any(each.dtype != np.uint8 or each.shape != item for each in alike):
+            return self(items, number)
+        size, mean, pixels = self.shape(item), self.mean_for(item), np.asarray(items)
+        places = np.zeros((len(pixels), 3), np.int32)
+        if self.crop or self.mirror:
+            for place, (down, across, flip) in zip(places, self._draws(len(pixels), number)):
+                corner = [part.start for part in self._window(item, down, across)[1:]] or [0, 0]
+                place[:] = *corner, flip < 0.5
+        mean = np.zeros(1, np.float32) if mean is None else mean
+        means = self._uploaded_means.setdefault(mean.shape, {})
+        return Packed(
+            pixels, places, size, self.mirror, mean, self.scale, means, partial(self, pixels, number)
+        )
+
+    def _draws(self, count: int, number: int) -> list[list[float]]:
+        """For each item: how far down and across its crop is, and whether it is mirrored."""
+        if not (self.mirror or self.random_crop):
+            return [[0.0] * 3] * count
+        draws: list[list[float]] = generator(self.seed, BATCH, number).random((count, 3)).tolist()
+        return draws
+
     def _one_by_one(self, items: Items, number: int) -> np.ndarray:
         shape = self.shape(items[0].shape)
         if len(shape) != 3 and (self.mirror or self.mean is not None):
             raise _error("mirror", f"only images can be mirrored, and the items are {shape_text(shape)}")
         batch = np.empty((len(items), *shape), np.float32)
-        draws = [[0.0] * 3] * len(items)
-        if self.mirror or self.random_crop:
-            draws = generator(self.seed, BATCH, number).random((len(items), 3)).tolist()
         own, mean = None, None
-        for item, target, (down, across, flip) in zip(items, batch, draws):
+        for item, target, (down, across, flip) in zip(items, batch, self._draws(len(items), number)):
             if item.shape != own:
                 own, mean = item.shape, self.mean_for(item.shape)
                 if self.shape(own) != shape:

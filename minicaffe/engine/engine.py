@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from minicaffe.errors import CaffeError, shape_text
 from minicaffe.graph import Graph, Node
 from minicaffe.graph.node import Version
 from minicaffe.layers.base import Run
+
+if TYPE_CHECKING:
+    from minicaffe.engine.compiled import Passes
 
 Step = Node | Chain
 
@@ -41,7 +45,8 @@ def as_list(results: Any) -> list[Any]:
 class Engine:
     """Holds a net's arrays, and runs its layers on them."""
 
-    ops: Ops  # of the latest pass
+    ops: Ops = None  # type: ignore[assignment]  # of the latest pass
+    place = 0  # which of the chosen GPUs it runs on
 
     def __init__(self, graph: Graph, params: list[list[Blob]], dtype: np.dtype[Any]) -> None:
         self.graph, self.params, self.dtype = graph, params, dtype
@@ -85,11 +90,18 @@ class Engine:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self.ops = backends.current(self.dtype)
+        if (ops := backends.current(self.dtype, self.place)) is not self.ops:
+            self.ops, self.states = ops, [state and list(map(ops.asarray, state)) for state in self.states]
         if self._seed_epoch != seeds.epoch():
             self.seed, self.origins, self._seed_epoch = seeds.next_seed(), list(self.counts), seeds.epoch()
         with np.errstate(all="ignore"):  # a solver reports NaN once, with its layer
             yield
+
+    @functools.cached_property
+    def compiled(self) -> Passes:
+        from minicaffe.engine.compiled import Passes  # it imports JAX
+
+        return Passes(self)
 
     def resume(self, seed: int, origins: list[int], counts: list[int], states: list[Any]) -> None:
         self.seed, self.origins, self.counts, self.states = seed, origins, counts, states
@@ -110,6 +122,8 @@ class Engine:
     def forward(self, start: int, end: int, once: bool = False) -> Array | float:
         """Run nodes `start` to `end`, and give their loss. With `once`, keep nothing derived from weights."""
         with self.running():
+            if self.ops.compiles:
+                return self.compiled.forward(start, end, once)
             return sum((self.forward_step(step, once) for step in self.forward_steps(start, end)), 0.0)
 
     def forward_step(self, step: Step, once: bool = False) -> Array | float:
@@ -290,6 +304,9 @@ class Engine:
     def backward(self, start: int, end: int, once: bool = False) -> None:
         """Run nodes `start` down to `end`. With `once`, free what forward saved as soon as it is used."""
         with self.running():
+            if self.ops.compiles:
+                self.compiled.backward(start, end, once)
+                return
             for step in self.backward_steps(start, end):
                 self.backward_step(step, once)
 
@@ -373,6 +390,7 @@ class Engine:
         for blob in self.params[node.index]:
             if not blob.diff_slot.is_blank:
                 blob.diff_slot.get(self.ops)
+        self.ops.wait()
 
     def drop_diffs(self) -> None:
         """Free the diffs that the next backward pass will replace, unless someone is watching them."""

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from minicaffe import ranks
+from minicaffe.backends import devices
 from minicaffe.backends.ops import Shape
 from minicaffe.data import datums, feed, images, windows
 from minicaffe.data.databases import Database, open_database
@@ -19,7 +20,7 @@ from minicaffe.data.lists import ImageList, locate
 from minicaffe.data.order import BATCH, SKIP, Order, generator
 from minicaffe.data.prefetch import Prefetcher, parallel_map
 from minicaffe.data.preprocessing import Preprocessing
-from minicaffe.data.transform import Transform
+from minicaffe.data.transform import Items, Transform
 from minicaffe.errors import CaffeError
 from minicaffe.formats.paths import resolve
 from minicaffe.layers.base import MANY, Layer, Run, Source
@@ -39,7 +40,7 @@ class Stored(Source):
         if not self.batch_size:
             raise self.error(f"{self.param_name}.batch_size", "batch_size must be at least 1")
         self.prefetcher: Prefetcher[list[np.ndarray]] = Prefetcher()
-        # Several solvers that train side by side take the records of a database or HDF5 file in turn.
+        # Several solvers that train side by side take the items in turn.
         self.rank, self.ranks = (ranks.solver_rank(), ranks.solver_count()) if self.phase == TRAIN else (0, 1)
         if self.rank >= self.ranks:
             raise self.error("", f"the solver rank is {self.rank}, but the solver count is only {self.ranks}")
@@ -50,6 +51,15 @@ class Stored(Source):
 
     def batch(self, number: int) -> list[np.ndarray]:
         raise NotImplementedError
+
+    def own_number(self, number: int) -> int:
+        """For random draws: the same for no two ranks."""
+        return number * self.ranks + self.rank
+
+    def share(self, order: Order, start: int, number: int) -> np.ndarray:
+        """This rank's items of batch `number`, in a sequence that begins at `start`."""
+        span = self.batch_size * self.ranks
+        return order.take(start + number * span, span)[self.rank :: self.ranks]
 
     def source(self) -> Path:
         if not self.param.source:
@@ -94,6 +104,12 @@ class Transformed(Stored):
             message = "mirror flips images at random in TEST too, so scores will vary"
             self.warn("transform_param.mirror", message, "set mirror only in the TRAIN layer")
         self.transform = Transform(wanted, self.phase == TRAIN, self.context.folder, self.context.seed)
+
+    def transformed(self, items: Items, number: int) -> Any:
+        """The first top of batch `number`. In GPU mode, bytes are left for the device to transform."""
+        return (self.transform.packed if devices.choice.gpu else self.transform)(
+            items, self.own_number(number)
+        )
 
     def preprocessing(self) -> Preprocessing:
         """What must be done to a new image for it to match this layer's first top in TEST."""
@@ -141,7 +157,7 @@ class Data(Transformed):
         span = self.batch_size * self.ranks
         records = self.database.read_on(number * span, span)[self.rank :: self.ranks]
         items, labels = datums.unpack(records, self.transform.decoded_channels)
-        return [self.transform(items, number), labels]
+        return [self.transformed(items, number), labels]
 
 
 @register("ImageData")
@@ -178,9 +194,9 @@ class ImageData(Transformed):
         return self._steps(channels=3 if self.param.is_color else 1, size=size)
 
     def batch(self, number: int) -> list[np.ndarray]:
-        chosen = self.order.take(self.skip + number * self.batch_size, self.batch_size).tolist()
+        chosen = self.share(self.order, self.skip, number).tolist()
         labels = np.array([self.listing.entries[index].label for index in chosen], np.float32)
-        return [self.transform(parallel_map(self.load, chosen), number), labels]
+        return [self.transformed(parallel_map(self.load, chosen), number), labels]
 
 
 @register("WindowData")
@@ -238,7 +254,7 @@ class WindowData(Transformed):
         return self._steps(channels=self.listed.channels, size=size, scale=self.param.scale)
 
     def batch(self, number: int) -> list[np.ndarray]:
-        random = generator(self.context.seed, BATCH, number)
+        random = generator(self.context.seed, BATCH, self.own_number(number))
         rows = np.concatenate([random.choice(pool, count) for pool, count in self.pools])
         flips = (random.random(len(rows)) < 0.5) & self.transform.mirror
         shape, param = self.shapes()[0], self.param
@@ -304,8 +320,8 @@ class Feed(Transformed):
         )
 
     def batch(self, number: int) -> list[np.ndarray]:
-        numbers = self.order.take(number * self.batch_size, self.batch_size)
+        numbers = self.share(self.order, 0, number)
         items, *others = self.dataset.read(
             numbers if self.chosen is None else self.chosen[numbers], self.columns
         )
-        return [self.transform(items, number), *(column.astype(np.float32) for column in others)]
+        return [self.transformed(items, number), *(column.astype(np.float32) for column in others)]

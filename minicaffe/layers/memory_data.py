@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from minicaffe import ranks
 from minicaffe.backends.ops import Shape
 from minicaffe.data.order import BATCH, generator
 from minicaffe.errors import CaffeError, shape_text
@@ -107,7 +108,7 @@ class DummyData(Source):
         return self.top_shapes
 
     def forward(self, run: Run) -> tuple[list[np.ndarray | None], None]:
-        random = generator(self.context.seed, BATCH, run.count)
+        random = generator(self.context.seed, BATCH, run.count * ranks.solver_count() + ranks.solver_rank())
         tops = [
             None if filler.type == "constant" else fill(filler, shape, random)
             for filler, shape in zip(self.fillers, self.top_shapes)

@@ -10,6 +10,9 @@ from minicaffe.errors import CaffeError, quoted
 from minicaffe.graph import Node
 from minicaffe.net import Net
 
+# Weights can go bad without the loss showing it, as under MAX pooling.
+WEIGHT_CHECK_INTERVAL = 200
+
 
 class Diverged(CaffeError):
     """Training met NaN or infinity. Earlier snapshots are untouched."""

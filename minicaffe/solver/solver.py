@@ -7,11 +7,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
 from minicaffe import seeds
+from minicaffe.backends import devices
 from minicaffe.engine.report import log_warning
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
@@ -25,8 +26,8 @@ from minicaffe.proto.caffe_pb2 import SolverParameter
 from minicaffe.solver import divergence, settings
 from minicaffe.solver.optimizer import Optimizer
 
-# Weights can go bad without the loss showing it, as under MAX pooling.
-WEIGHT_CHECK_INTERVAL = 200
+if TYPE_CHECKING:
+    from minicaffe.solver.accelerated import Accelerated
 
 
 class Observer(Protocol):
@@ -56,9 +57,11 @@ class Solver:
             raise problem
         if param.random_seed >= 0:
             seeds.set_random_seed(param.random_seed)
-        self._seed = seeds.next_seed()
-        choices = enumerate(settings.nets(document, net))
-        self.net, *self.test_nets = (Net(*choice, seed=seeds.derive(self._seed, i)) for i, choice in choices)
+        self._seed, self._replicas = devices.agreed(seeds.next_seed()), devices.choice.replicas
+        self._nets = settings.nets(document, net)
+        with devices.as_replica(0):
+            nets = [Net(*choice, seed=seeds.derive(self._seed, i)) for i, choice in enumerate(self._nets)]
+        self.net, *self.test_nets = nets
         for test_net in self.test_nets:
             test_net._reviewed = True  # its weights are the train net's
         self._share_weights()
@@ -73,6 +76,8 @@ class Solver:
         self._losses: deque[float] = deque(maxlen=param.average_loss)
         self._last_display = (0, time.perf_counter())
         self._stop_wanted = self._snapshot_wanted = self._policy_checked = False
+        self._votes: set[str] = set()  # requests that several ranks must first hear of
+        self._accelerated: Accelerated | None = None
         self._saved_iter: int | None = None
         self.observers: list[Observer] = []
         self.stopped_early = False
@@ -106,9 +111,10 @@ class Solver:
             for warning in settings.warnings(self._document):
                 log_warning(warning)
             self._policy_checked = True
-        return settings.rate(
-            self.param, self._iter, settings.rate_step(self.param, self._iter, self._rate_step)
-        )
+        return settings.rate(self.param, self._iter, self._next_rate_step())
+
+    def _next_rate_step(self) -> int:
+        return settings.rate_step(self.param, self._iter, self._rate_step)
 
     def add_callback(self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]) -> None:
         self._callbacks.append((on_start, on_gradients_ready))
@@ -118,11 +124,17 @@ class Solver:
 
     def request_stop(self) -> None:
         """Stop once the iteration in hand is done. Safe in a signal handler."""
-        self._stop_wanted = True
+        if devices.choice.hosts > 1:
+            self._votes.add("stop")
+        else:
+            self._stop_wanted = True
 
     def request_snapshot(self) -> None:
         """Save once the iteration in hand is done. Safe in a signal handler."""
-        self._snapshot_wanted = True
+        if devices.choice.hosts > 1:
+            self._votes.add("snapshot")
+        else:
+            self._snapshot_wanted = True
 
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self._iter % interval == 0
@@ -135,53 +147,94 @@ class Solver:
         self._losses, self.stopped_early = deque(maxlen=param.average_loss), False
         if param.snapshot > 0:
             self._prepare_snapshots()
-        while self._iter < end:
-            rate = self.lr
-            tests = self._is_due(param.test_interval) and (self._iter > 0 or param.test_initialization)
-            if not tests or self.test_all():
-                loss = self._iterate()
-                for observer in self.observers:
-                    observer.on_step(self, loss, rate)
-                if self._is_due(param.snapshot) or self._snapshot_wanted:
-                    self.snapshot()
-            if self._stop_wanted:
-                self._stop_wanted, self.stopped_early = False, True
-                return
+        if gpu := self._on_gpu():
+            gpu.crew.prepare()
+        try:
+            while self._iter < end:
+                rate = self.lr
+                tests = self._is_due(param.test_interval) and (self._iter > 0 or param.test_initialization)
+                if not tests or self.test_all():
+                    if gpu and gpu.can_queue():
+                        gpu.queue(rate, waits=self._iter + 1 == end)
+                    else:
+                        self._settle()
+                        self._notify(self._iterate(gpu), rate)
+                    if self._is_due(param.snapshot) or self._snapshot_wanted:
+                        self.snapshot()
+                if self._stop_wanted:
+                    self._settle()
+                    self._stop_wanted, self.stopped_early = False, True
+                    return
+        finally:
+            self._settle()
 
-    def _iterate(self) -> float:
-        net, param, last = self.net, self.param, len(self.net.layers) - 1
-        displays = self._is_due(param.display)
-        net._debug_info = displays and param.debug_info
+    def _on_gpu(self) -> Accelerated | None:
+        if (count := devices.choice.replicas) != self._replicas:
+            message = f"{count} devices are chosen, but this solver was made for {self._replicas}"
+            raise CaffeError(message, help="call set_device and set_mode_gpu before making the solver")
+        if not devices.choice.gpu:
+            return None
+        from minicaffe.solver.accelerated import for_solver  # it imports JAX
+
+        self._accelerated = for_solver(self, self._accelerated)
+        return self._accelerated
+
+    def _settle(self) -> None:
+        """Wait for the iterations that a GPU has yet to finish, and raise what they would have raised."""
+        if self._accelerated:
+            self._accelerated.settle()
+
+    def _notify(self, loss: float, rate: float) -> None:
+        for observer in self.observers:
+            observer.on_step(self, loss, rate)
+
+    def _iterate(self, gpu: Accelerated | None) -> float:
+        net = self.net
+        net._debug_info = self._is_due(self.param.display) and self.param.debug_info
         net.clear_param_diffs()
         for on_start, _ in self._callbacks:
             on_start()
-        total = 0.0
-        for _ in range(param.iter_size):
+        loss = gpu.crew.gradients() if gpu else self._gradients(net)
+        self._note_loss(loss)
+        for _, on_gradients_ready in self._callbacks:
+            on_gradients_ready()
+        self.apply_update()
+        if self._is_due(divergence.WEIGHT_CHECK_INTERVAL):
+            divergence.check_weights(net, self._iter)
+        return loss
+
+    def _gradients(self, net: Net) -> float:
+        """Add an iteration's gradients to `net`'s diffs, and give its loss."""
+        total, last = 0.0, len(net.layers) - 1
+        for _ in range(self.param.iter_size):
             net._engine.drop_diffs()
             total += float(net._run_forward(0, last, once=True))
             if not math.isfinite(total):
                 raise divergence.explain_loss(net, self._iter)
             net._backward(last, 0, once=True)
-        self._losses.append(total / param.iter_size)
-        if displays:
+        return total / self.param.iter_size
+
+    def _note_loss(self, loss: float) -> None:
+        self._losses.append(loss)
+        if self._is_due(self.param.display):
             self._display()
-        for _, on_gradients_ready in self._callbacks:
-            on_gradients_ready()
-        self.apply_update()
-        if self._is_due(WEIGHT_CHECK_INTERVAL):
-            divergence.check_weights(net, self._iter)
-        return total / param.iter_size
 
     def apply_update(self) -> None:
         """Update the weights from the diffs that they hold, and count an iteration."""
-        rate, step = self.lr, settings.rate_step(self.param, self._iter, self._rate_step)
+        rate, gpu = self.lr, self._on_gpu()
+        with self.net._engine.running():
+            norm = (gpu.updates if gpu else self._optimizer).apply(
+                self._optimizer.step_rate(rate, self._iter)
+            )
+        self._count_update(rate, norm)
+
+    def _count_update(self, rate: float, norm: Any) -> None:
+        step = self._next_rate_step()
         if step != self._rate_step and self.param.lr_policy == "multistep":
             logger.info("MultiStep Status: Iteration %d, step = %d", self._iter, step)
         self._rate_step = step
         if self._is_due(self.param.display):
             logger.info("Iteration %d, lr = %g", self._iter, rate)
-        with self.net._engine.running():
-            norm = self._optimizer.apply(self._optimizer.step_rate(rate, self._iter))
         if norm is not None:
             self._optimizer.log_clipping(float(norm))
         self._iter += 1
@@ -224,6 +277,7 @@ class Solver:
 
     def test_all(self) -> bool:
         """Run every test net. If a stop comes first, wind them back, for a resumed run to test again."""
+        self._settle()
         self._share_weights()
         marks = [(list(net._engine.counts), list(net._engine.states)) for net in self.test_nets]
         if all(self._test(index, net) for index, net in enumerate(self.test_nets)):
@@ -258,15 +312,18 @@ class Solver:
     # Snapshots
 
     def _prepare_snapshots(self) -> None:
-        if not self._prepared:
+        if not self._prepared and not devices.choice.rank:
             self._snapshots.prepare(self._resumed_from)
             self._prepared = True
 
     def snapshot(self) -> None:
         """Save the weights, and all that an exact resume needs."""
+        self._settle()
         self._snapshot_wanted = False
         self._prepare_snapshots()
         divergence.check_weights(self.net, self._iter)
+        if devices.choice.rank:  # rank 0 saves for all
+            return
         progress = Progress(
             self.param.type, self._seed, [_progress(net) for net in (self.net, *self.test_nets)]
         )
@@ -295,7 +352,8 @@ class Solver:
         if state.progress:
             self._seed = state.progress.seed
             for index, (net, progress) in enumerate(zip((self.net, *self.test_nets), state.progress.nets)):
-                _resume(net, seeds.derive(self._seed, index), progress)
+                with devices.as_replica(0):
+                    _resume(net, seeds.derive(self._seed, index), progress)
 
 
 def _progress(net: Net) -> NetProgress:

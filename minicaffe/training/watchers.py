@@ -122,17 +122,18 @@ class Autosave(Watcher):
     def __init__(self) -> None:
         self.due = time.monotonic() + AUTOSAVE_SECONDS
         self.asked = False
+        self.earlier: tuple[Path, Path] | None = None  # the last snapshot at the time of asking
         self.kept: tuple[Path, ...] = ()
 
     def on_step(self, solver: Solver, loss: float, rate: float) -> None:
-        if self.asked and solver.last_snapshot:  # at the step before, so it is on the disk by now
+        if self.asked and solver.last_snapshot and solver.last_snapshot != self.earlier:
             for path in reversed(self.kept):
                 Path(path).unlink(missing_ok=True)
             self.kept, self.asked = solver.last_snapshot, False
             self.due = time.monotonic() + AUTOSAVE_SECONDS
-        elif time.monotonic() >= self.due:
-            solver.request_snapshot()
-            self.asked = True
+        elif not self.asked and time.monotonic() >= self.due:
+            solver.request_snapshot()  # on a GPU, more steps may be reported before it is saved
+            self.asked, self.earlier = True, solver.last_snapshot
 
     def note(self, iteration: int, values: dict[str, float]) -> None:
         pass

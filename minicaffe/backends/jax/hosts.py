@@ -1,0 +1,75 @@
+"""Several processes that train one net, through `jax.distributed`."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from minicaffe.backends.jax import runtime
+from minicaffe.errors import CaffeError, quoted
+from minicaffe.log import logger
+
+PATIENCE = 60  # seconds without a heartbeat, after which a rank counts as lost
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def join(
+    coordinator: str | None, rank: int | None, count: int | None, launcher: str | None
+) -> tuple[int, int]:
+    """Wait for the other processes, and give this one's rank and their number.
+
+    What is not given comes from `launcher`'s variables. JAX is never left to guess one, since it would ask
+    cloud metadata services.
+    """
+    bind = None
+    if coordinator is not None:
+        host, _, port = coordinator.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
+            raise CaffeError(f"the coordinator must be HOST:PORT, got {quoted(coordinator)}")
+        bind = coordinator if _is_loopback(host) else None  # JAX would listen on every interface
+    runtime.configure()
+    logger.info("Waiting for the other ranks.")
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            rank,
+            cluster_detection_method=launcher or "deactivate",
+            heartbeat_timeout_seconds=PATIENCE,
+            coordinator_bind_address=bind,
+        )
+    except (RuntimeError, ValueError) as error:
+        cure = "join before any other use of the GPU, and check that every rank can reach the coordinator"
+        raise CaffeError(f"could not join the other ranks: {error}", help=cure) from None
+    if jax.process_index():
+        logger.setLevel(logging.ERROR)
+    return jax.process_index(), jax.process_count()
+
+
+def from_first(arrays: Any) -> Any:
+    """Rank 0's `arrays`, on every rank."""
+    with runtime.explained():
+        return multihost_utils.broadcast_one_to_all(arrays)
+
+
+def number_from_first(number: int) -> int:
+    return int(from_first(np.array([number], np.uint64).view(np.uint32)).view(np.uint64)[0])
+
+
+def require_same(number: int, what: str, cure: str) -> None:
+    """Raise on every rank, unless all have the same `number`."""
+    with runtime.explained():
+        numbers = multihost_utils.process_allgather(np.int32(number)).tolist()
+    if len(set(numbers)) > 1:
+        raise CaffeError(f"the ranks differ in {what}: {', '.join(map(str, numbers))}", help=cure)
