@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import threading
 import weakref
@@ -178,8 +180,17 @@ class Lmdb(Database):
 
     def _refuse_truncated(self, store: Any) -> None:
         """Touching a mapped page that the file lacks would kill the process."""
-        if (self.path / "data.mdb").stat().st_size < (store.info()["last_pgno"] + 1) * store.stat()["psize"]:
+        claimed = (store.info()["last_pgno"] + 1) * store.stat()["psize"]
+        if (self.path / "data.mdb").stat().st_size < claimed and not self._survives_reading:
             raise CaffeError(f"the LMDB {quoted(self.path)} is cut short", help="copy or make it again")
+
+    @cached_property
+    def _survives_reading(self) -> bool:
+        """After deletions, a sound file may lack its last pages too. Another process takes the risk."""
+        script = "import lmdb, sys; all(lmdb.open(sys.argv[1], readonly=True, lock=False).begin().cursor())"
+        whole = (self.path / "data.mdb").stat().st_size % 4096 == 0
+        command = [sys.executable, "-P", "-c", script, str(self.path)]
+        return whole and subprocess.run(command, capture_output=True).returncode == 0
 
 
 class LevelDb(Database):

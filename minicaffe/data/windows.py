@@ -40,7 +40,7 @@ def read_windows(path: Path) -> Windows:
                 name.append(word)
             channels, _, _, count = int(word), int(take()), int(take()), int(take())
             boxes = [[len(files), *[float(take()) for _ in range(6)]] for _ in range(count)]
-            blocks.append(np.array(boxes, np.float32).reshape(-1, 7))
+            blocks.append(np.array(boxes).clip(-(1 << 24), 1 << 24).astype(np.float32).reshape(-1, 7))
             files.append(" ".join(name))
             if channels not in (1, 3) or not np.isfinite(blocks[-1]).all():
                 raise ValueError

@@ -176,6 +176,16 @@ def test_bad_records_are_explained(tmp_path, records, message):
         batch(data(write_database(tmp_path / "db", records)), 0)
 
 
+def test_an_lmdb_that_lacks_only_unused_pages_is_read(database):
+    with lmdb.open(str(database)) as store:
+        for number in range(4):  # so that there are freed pages to reuse
+            with store.begin(write=True) as transaction:
+                transaction.put(b"z", bytes(100_000 if number == 3 else 1))
+                transaction.delete(b"z")
+        assert (database / "data.mdb").stat().st_size <= store.info()["last_pgno"] * store.stat()["psize"]
+    assert batch(data(database), 2)[1].tolist() == [6, 0, 1]
+
+
 def test_absent_wrong_and_truncated_databases(database, tmp_path):
     with pytest.raises(MissingData):
         data(tmp_path / "absent").shapes()
