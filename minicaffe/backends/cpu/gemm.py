@@ -10,33 +10,19 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from minicaffe.backends import thread_count
 from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.simd import (
-    INT64,
-    LANES,
-    Emitter,
-    at,
-    emitted,
-    load,
-    prefetch,
-    rectify,
-    store,
-    table,
-)
+from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.simd import LANES, at, move, table
+from minicaffe.backends.cpu.tile import ROWS, tile
 from minicaffe.backends.cpu.strided import Axis, copy, copy_block, encode, head, length, merged, offsets
 from minicaffe.backends.cpu.threads import claim
 from minicaffe.backends.ops import Shape
 
-ROWS = 6  # of the register tile: with two registers a row, it fills all sixteen of AVX2's
+STRIP = 2 * ROWS  # the width in which a transposed A is copied
 MOST_ROWS, MOST_DEPTH, MOST_COLUMNS = 384, 1024, 1024  # in one block
-ROW_TABLE = MOST_ROWS + 2 * ROWS
+ROW_TABLE = MOST_ROWS + ROWS
 BLOCK_FLOATS = 1 << 16  # of B, which stays in the second-level cache
 TASK_WORK = 1 << 18  # multiplications that are worth a task
 
@@ -70,46 +56,29 @@ def pack(b: Matrices) -> Panels:
     return Panels(out.reshape(*out.shape[: lead + 1], -1, LANES))
 
 
-@intrinsic
-def tile(_: Any, out: Any, a: Any, rows: Any, depths: Any, depth: Any, b: Any, width: Any, ahead: Any) -> Any:
-    """out[r, j] = sum over k of a[rows[r] + depths[k]] b[k, j], for ROWS rows and one panel, in registers.
-
-    Meanwhile it fetches the two rows of `a` that `ahead` lists.
-    """
-
-    def emit(e: Emitter) -> None:
-        b = e.builder
-        starts = [e.pointer(1, b.load(e.pointer(2, INT64(r)))) for r in range(ROWS)]
-        coming = [e.pointer(1, b.load(e.pointer(7, INT64(r)))) for r in range(2)]
-
-        def product(lanes: int) -> None:
-            kind = ir.VectorType(starts[0].type.pointee, lanes)
-            sums = [cgutils.alloca_once_value(b, ir.Constant(kind, None)) for _ in starts]
-
-            def step(k: Any) -> Any:
-                offset, row = b.load(e.pointer(3, k)), e.load(e.pointer(5, b.mul(k, INT64(LANES))), lanes)
-                for start, slot in zip(starts, sums):
-                    factor = e.splat(b.load(b.gep(start, [offset])), lanes)
-                    b.store(e.math("fmuladd", factor, row, b.load(slot)), slot)
-                return offset
-
-            bulk = b.and_(e.integer(4), INT64(-8))
-            with cgutils.for_range_slice(b, INT64(0), bulk, INT64(8)) as (k, _):
-                offset = [step(b.add(k, INT64(i))) for i in range(8)][-1]
-                for start in coming:
-                    e.prefetch(b.gep(start, [offset]))
-            with cgutils.for_range_slice(b, bulk, e.integer(4), INT64(1)) as (k, _):
-                step(k)
-            for r, slot in enumerate(sums):
-                e.store(e.pointer(0, INT64(r * LANES)), b.load(slot))
-
-        with b.if_else(b.icmp_signed(">", e.integer(6), INT64(LANES // 2))) as (wide, narrow):
-            with wide:
-                product(LANES)
-            with narrow:
-                product(LANES // 2)
-
-    return emitted(types.void, (out, a, rows, depths, depth, b, width, ahead), emit)
+@routine
+def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: Any, width: int) -> None:
+    """Copy a block into strips that are `pitch` columns wide, with a spare row after each."""
+    steps, whole = table(MOST_DEPTH), table(MOST_COLUMNS)
+    for k in range(depth):
+        steps[k] = k * pitch
+    for j in range(0, width, pitch):
+        whole[j] = j + pitch <= width
+        for i in range(1, min(pitch, width - j)):
+            whole[j] &= columns[j + i] == columns[j] + i
+        if not whole[j]:
+            copy_block(
+                at(to, j * (depth + 1)), steps, source, rows, depth, at(columns, j), min(pitch, width - j)
+            )
+    for near in range(0, depth, 8):  # a few rows at a time, each from end to end
+        for j in range(0, width, pitch):
+            if whole[j]:
+                strip, start = at(to, j * (depth + 1)), at(source, columns[j])
+                for k in range(near, min(depth, near + 8)):
+                    if pitch == LANES:
+                        move(at(strip, k * LANES), at(start, rows[k]), LANES)
+                    else:
+                        move(at(strip, k * STRIP), at(start, rows[k]), STRIP)
 
 
 @kernel
@@ -127,75 +96,60 @@ def _multiply(
 ) -> None:
     m, n, k, block_m, block_n, block_k = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]
     part_k, part_step, panel_step, copies_a = sizes[6], sizes[7], sizes[8], sizes[9]
-    a_rows, c_rows = table(ROW_TABLE), table(MOST_ROWS)
-    a_depths, b_depths, steps = table(MOST_DEPTH), table(MOST_DEPTH), table(MOST_DEPTH)
-    b_columns, copied_rows, starts = table(MOST_COLUMNS), table(ROW_TABLE), table(3)
-    sums, b_block = at(scratch, 0), at(scratch, ROWS * LANES)
-    a_block = at(b_block, 2 * BLOCK_FLOATS)
-    for i in range(block_k):
-        steps[i] = i * LANES
-    down, across, parts = (
-        (m + block_m - 1) // block_m,
-        (n + block_n - 1) // block_n,
-        (k + part_k - 1) // part_k,
-    )
-    one, room = np.int64(1), (block_k + 1) * LANES
+    a_rows, c_rows, copied_rows = table(ROW_TABLE), table(ROW_TABLE), table(ROW_TABLE)
+    a_depths, b_depths, copied_depths = table(MOST_DEPTH), table(MOST_DEPTH), table(MOST_DEPTH)
+    b_columns, starts = table(MOST_COLUMNS), table(3)
+    b_block, a_block = at(scratch, 0), at(scratch, 3 * BLOCK_FLOATS)
+    for i in range(block_k if copies_a else 0):
+        copied_depths[i] = i * STRIP
+    down, across = (m + block_m - 1) // block_m, (n + block_n - 1) // block_n
+    batches, one = sizes[10], np.int64(1)
     for task in claim(queue):
-        top, left = task % down * block_m, task // down % across * block_n
-        part, batch = task // (down * across) % parts, task // (down * across * parts)
+        part, rest = divmod(task, down * across * batches)
+        row_block, rest = divmod(rest, across * batches) if sizes[11] else (rest % down, rest // down)
+        batch, top, left = rest // across, row_block * block_m, rest % across * block_n
         height, width = min(block_m, m - top), min(block_n, n - left)
         offsets(starts, axes, A_BATCH, batch, one)
         offsets(at(starts, 1), axes, B_BATCH, batch, one)
         offsets(at(starts, 2), axes, C_BATCH, batch, one)
         offsets(a_rows, axes, A_ROWS, top, height)
         offsets(c_rows, axes, C_ROWS, top, height)
-        for i in range(height + 2 * ROWS):  # a tile that hangs over the edge repeats the last row
-            row = min(i, height - 1)
-            a_rows[i] = a_rows[row]
-            copied_rows[i] = row // LANES * room + row % LANES
+        for i in range(height, height + ROWS):  # a tile that hangs over the edge repeats the last row
+            a_rows[i], c_rows[i] = a_rows[height - 1], c_rows[height - 1]
         if not panel_step:
             offsets(b_columns, axes, B_COLUMNS, left, width)
-        out = at(c, starts[2] + part * part_step + left)
+        a_start, b_start, out = at(a, starts[0]), at(b, starts[1]), at(c, starts[2] + part * part_step + left)
         first, last = part * part_k, min(k, (part + 1) * part_k)
         for near in range(first, last, block_k):
             depth = min(block_k, last - near)
             offsets(a_depths, axes, A_DEPTH, near, depth)
-            source, rows, depths = at(a, starts[0]), a_rows, a_depths
+            source, rows, depths = a_start, a_rows, a_depths
             if copies_a:
-                for i in range(0, height, LANES):
-                    to = at(a_block, i // LANES * room)
-                    copy_block(to, steps, source, a_depths, depth, at(a_rows, i), min(LANES, height - i))
-                source, rows, depths = a_block, copied_rows, steps
+                _gather(a_block, np.int64(STRIP), a_start, a_depths, depth, a_rows, height)
+                for i in range(height + ROWS):
+                    row = min(i, height - 1)
+                    copied_rows[i] = (row - row % STRIP) * (depth + 1) + row % STRIP
+                source, rows, depths = a_block, copied_rows, copied_depths
             if panel_step:
-                panels, step = at(b, starts[1] + left // LANES * panel_step + near * LANES), panel_step
+                panels, step = at(b_start, left // LANES * panel_step + near * LANES), panel_step
             else:
                 offsets(b_depths, axes, B_DEPTH, near, depth)
-                for j in range(0, width, LANES):
-                    to = at(b_block, j // LANES * room)
-                    copy_block(
-                        to, steps, at(b, starts[1]), b_depths, depth, at(b_columns, j), min(LANES, width - j)
-                    )
-                panels, step = b_block, room
-            adds, finishes = add or near > first, near + depth == k
+                _gather(b_block, np.int64(LANES), b_start, b_depths, depth, b_columns, width)
+                panels, step = b_block, (depth + 1) * LANES
+            biased, adds, leak = (
+                len(bias) > 0 and near == first,
+                add or near > first,
+                slope if near + depth == k else 1.0,
+            )
             for i in range(0, height, ROWS):
-                count, ahead = min(ROWS, height - i), 0
                 for j in range(0, width, LANES):
-                    for r in range(count):
-                        prefetch(out, c_rows[i + r] + j)
-                    panel = at(panels, j // LANES * step)
                     tile(
-                        sums, source, at(rows, i), depths, depth, panel, width - j, at(rows, i + ROWS + ahead)
+                        (at(out, j), at(c_rows, i), width - j),
+                        (source, at(rows, i), depths, depth),
+                        at(panels, j // LANES * step),
+                        (at(bias, batch * n + left + j), biased, adds, leak),
+                        (),
                     )
-                    ahead = min(ahead + 2, ROWS - 2)
-                    for r in range(count):
-                        value = load(sums, r * LANES, LANES)
-                        if adds:
-                            value += load(out, c_rows[i + r] + j, width - j)
-                        if finishes and len(bias):
-                            value += load(bias, batch * n + left + j, width - j)
-                        if finishes and slope != 1:
-                            value = rectify(value, slope)
-                        store(out, c_rows[i + r] + j, width - j, value)
 
 
 Layout = tuple[Shape, Shape, int, int]  # a view's shape and strides, and how its axes are shared out
@@ -207,7 +161,7 @@ def _axes(layout: Layout, itemsize: int) -> list[Axis]:
     return [merged(part) for part in (levels[:batch], levels[batch : batch + rows], levels[batch + rows :])]
 
 
-def _even(total: int, most: int, unit: int = 1) -> int:
+def even(total: int, most: int, unit: int = 1) -> int:
     """The size of the fewest equal blocks of at most `most`, in whole units."""
     units, most_units = -(-total // unit), max(most // unit, 1)
     return -(-units // -(-units // most_units)) * unit
@@ -238,22 +192,23 @@ def _plan(
         parts = max(1, min(16 // (batch * -(-m // 192) * -(-n // 256)), k // 512))
     part_k = -(-k // parts)
     parts = -(-k // part_k)
-    block_k = _even(part_k, 256 if copies_a or not packed else min(MOST_DEPTH, max(512, BLOCK_FLOATS // n)))
-    block_n = _even(n, min(MOST_COLUMNS, BLOCK_FLOATS // block_k), LANES)
-    block_m = _even(m, MOST_ROWS if copies_a or not packed else 192, ROWS)
+    block_k = even(part_k, 256 if copies_a or not packed else min(MOST_DEPTH, max(512, BLOCK_FLOATS // n)))
+    block_n = even(n, min(MOST_COLUMNS, (1 if packed else 2) * BLOCK_FLOATS // block_k), LANES)
+    block_m = even(m, MOST_ROWS if copies_a or not packed else 192, STRIP)
 
     def tasks() -> int:
         return batch * parts * -(-m // block_m) * -(-n // block_n)
 
     while workers > 1 and tasks() < 6 * workers and block_m * block_n * part_k > 2 * TASK_WORK:
         if block_n > 2 * LANES and block_n > block_m:
-            block_n = _even(n, block_n // 2 + LANES - 1, LANES)
+            block_n = even(n, block_n // 2 + LANES - 1, LANES)
         elif block_m > 2 * ROWS:
-            block_m = _even(m, block_m // 2 + ROWS - 1, ROWS)
+            block_m = even(m, block_m // 2 + STRIP - 1, STRIP)
         else:
             break
+    by_rows = m > n and not copies_a  # each thread keeps to its own images, or else to its own weights
     panel_step = b[1][b[2]] // itemsize if packed else 0
-    sizes = [m, n, k, block_m, block_n, block_k, part_k, batch * m * n, panel_step, copies_a]
+    sizes = [m, n, k, block_m, block_n, block_k, part_k, batch * m * n, panel_step, copies_a, batch, by_rows]
     axes = encode([a_batch, a_rows, a_depth, b_batch, b_depth, b_columns, c_batch, c_rows])
     return _Plan(tasks(), parts, axes, np.array(sizes, np.int64))
 

@@ -86,9 +86,47 @@ class Emitter:
         address = self.builder.bitcast(pointer, cgutils.voidptr_t)
         self.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
 
-    def first_lanes(self, count: Any) -> Any:
-        lanes = ir.Constant(ir.VectorType(INT32, LANES), list(range(LANES)))
-        return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, INT32)))
+    def _first_lanes(self, count: Any, lanes: int) -> Any:
+        numbers = ir.Constant(ir.VectorType(INT32, lanes), list(range(lanes)))
+        return self.builder.icmp_signed("<", numbers, self.splat(self.builder.trunc(count, INT32), lanes))
+
+    def load_some(self, pointer: Any, count: Any, lanes: int = LANES) -> Any:
+        b, kind = self.builder, ir.VectorType(pointer.type.pointee, lanes)
+        result = cgutils.alloca_once(b, kind)
+        with b.if_else(b.icmp_signed(">=", count, INT64(lanes)), likely=True) as (whole, part):
+            with whole:
+                b.store(self.load(pointer, lanes), result)
+            with part:
+                masked = (pointer, INT32(4), self._first_lanes(count, lanes), ir.Constant(kind, None))
+                b.store(self.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, *masked), result)
+        return b.load(result)
+
+    def store_some(self, stores: list[tuple[Any, Any]], count: Any) -> None:
+        """Write the first `count` lanes of each vector to its pointer. Masked stores are slow on AMD."""
+        b, lanes = self.builder, stores[0][1].type.count
+        with b.if_else(b.icmp_signed(">=", count, INT64(lanes)), likely=True) as (whole, part):
+            with whole:
+                for pointer, value in stores:
+                    self.store(pointer, value)
+            with part:
+                start, rest = INT64(0), [value for _, value in stores]
+                while lanes := lanes // 2:  # a piece for each bit of the count
+                    taken = b.and_(count, INT64(lanes))
+                    takes, halves = (
+                        b.icmp_signed("!=", taken, INT64(0)),
+                        [self.halves(value) for value in rest],
+                    )
+                    with b.if_then(takes):
+                        for (pointer, _), (low, _) in zip(stores, halves):
+                            self.store(b.gep(pointer, [start]), low)
+                    start, rest = b.add(start, taken), [b.select(takes, high, low) for low, high in halves]
+
+    def halves(self, vector: Any) -> tuple[Any, Any]:
+        half = vector.type.count // 2
+        low, high = (ir.Constant(ir.VectorType(INT32, half), list(range(i, i + half))) for i in (0, half))
+        return self.builder.shuffle_vector(vector, vector, low), self.builder.shuffle_vector(
+            vector, vector, high
+        )
 
 
 def _suffix(vector: Any) -> str:
@@ -178,52 +216,31 @@ def splat(_: Any, memory: Any, scalar: Any) -> Any:
 @intrinsic
 def load(_: Any, memory: Any, index: Any, count: Any) -> Any:
     """The vector at `index`. Lanes from `count` on are zero, and their memory is not touched."""
-
-    def emit(e: Emitter) -> Any:
-        pointer, lanes, b = e.pointer(0, e.integer(1)), e.integer(2), e.builder
-        kind = ir.VectorType(pointer.type.pointee, LANES)
-        result = cgutils.alloca_once(b, kind)
-        with b.if_else(b.icmp_signed(">=", lanes, INT64(LANES)), likely=True) as (whole, part):
-            with whole:
-                b.store(e.load(pointer), result)
-            with part:
-                masked = (pointer, INT32(4), e.first_lanes(lanes), ir.Constant(kind, None))
-                b.store(e.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, *masked), result)
-        return b.load(result)
-
-    return emitted(Vector(memory.dtype), (memory, index, count), emit)
+    return emitted(
+        Vector(memory.dtype),
+        (memory, index, count),
+        lambda e: e.load_some(e.pointer(0, e.integer(1)), e.integer(2)),
+    )
 
 
 @intrinsic
 def store(_: Any, memory: Any, index: Any, count: Any, vector: Any) -> Any:
-    """Write the first `count` lanes of `vector`, or all of them if there are fewer."""
+    """Write `vector` at `index`, but no more than `count` lanes of it. `count` must be positive."""
 
     def emit(e: Emitter) -> None:
-        pointer, lanes, value, b = (
-            e.pointer(0, e.integer(1)),
-            e.integer(2),
-            e.vector(3, memory.dtype),
-            e.builder,
-        )
-        with b.if_else(b.icmp_signed(">=", lanes, INT64(LANES)), likely=True) as (whole, part):
-            with whole:
-                e.store(pointer, value)
-            with part:
-                masked = (value, pointer, INT32(4), e.first_lanes(lanes))
-                e.call(f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), *masked)
+        e.store_some([(e.pointer(0, e.integer(1)), e.vector(3, memory.dtype))], e.integer(2))
 
     return emitted(types.void, (memory, index, count, vector), emit)
 
 
-@intrinsic
-def prefetch(_: Any, memory: Any, index: Any) -> Any:
-    """Start fetching a vector into the cache. Any address is safe."""
-
-    def emit(e: Emitter) -> None:
-        for line in range(0, LANES, 16):
-            e.prefetch(e.pointer(0, e.builder.add(e.integer(1), INT64(line))))
-
-    return emitted(types.void, (memory, index), emit)
+@intrinsic(prefer_literal=True)
+def move(_: Any, to: Any, source: Any, count: Any) -> Any:
+    """Copy a constant number of values."""
+    return emitted(
+        types.void,
+        (to, source, count),
+        lambda e: e.store(e.pointer(0), e.load(e.pointer(1), count.literal_value)),
+    )
 
 
 @intrinsic
@@ -263,11 +280,9 @@ def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes, added pairwise."""
 
     def emit(e: Emitter) -> Any:
-        value, half = e.values[0], LANES // 2
-        while half:
-            low, high = (ir.Constant(ir.VectorType(INT32, half), list(range(i, i + half))) for i in (0, half))
-            value = e.builder.fadd(*(e.builder.shuffle_vector(value, value, part) for part in (low, high)))
-            half //= 2
+        value = e.values[0]
+        while value.type.count > 1:
+            value = e.builder.fadd(*e.halves(value))
         return e.builder.extract_element(value, INT32(0))
 
     return emitted(vector.dtype, (vector,), emit)

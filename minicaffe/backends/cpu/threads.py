@@ -1,12 +1,14 @@
 """The one thread pool.
 
-A job is a kernel and a number of tasks. The caller and the workers all run the kernel, which takes task
-numbers from a shared counter until none is left, so a slow core simply takes fewer. Between jobs the workers
-spin briefly, since waking a thread costs as much as a small layer.
+A job is a kernel and a number of tasks. The caller and the workers all run the kernel. Each has its own run
+of task numbers, so that it meets the same images in layer after layer, and then helps with the others' runs.
+Between jobs the workers spin briefly, since waking a thread costs as much as a small layer.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import threading
 import time
@@ -24,9 +26,11 @@ from minicaffe.backends.cpu.compiler import kernel
 from minicaffe.backends.cpu.memory import aligned
 from minicaffe.backends.cpu.simd import INT64, ON_X86, Emitter, emitted
 
-LEFT, TASKS, BUSY = range(3)  # the fields of a queue
+NEXT, END, LINK, RUNS = range(4)  # the fields of a run of tasks; the links form a ring
+JOB, BUSY = 0, 8  # the open job's number or 0, and how many workers are in it
+LINE = 16  # integers that keep two runs out of each other's cache lines
 SPINS = 30_000  # about a millisecond
-SCRATCH = 1 << 18  # floats that a kernel may use without asking
+SCRATCH = 1 << 19  # floats that a kernel may use without asking
 GRAIN = 1 << 14  # elements of light work that are worth a task
 
 
@@ -67,95 +71,114 @@ def claim(_: Any, queue: Any) -> Any:
 @lower_builtin("iternext", _Claims)
 @iternext_impl(RefType.UNTRACKED)
 def _next_claim(context: Any, builder: Any, signature: Any, values: Any, result: Any) -> None:
-    queue = builder.bitcast(values[0], INT64.as_pointer())
-    left = builder.atomic_rmw("sub", builder.gep(queue, [INT64(LEFT)]), INT64(1), "seq_cst")
-    result.set_valid(builder.icmp_signed(">", left, INT64(0)))
-    result.yield_(builder.sub(builder.load(builder.gep(queue, [INT64(TASKS)])), left))
+    own = builder.bitcast(values[0], INT64.as_pointer())
+    current, task = cgutils.alloca_once_value(builder, own), cgutils.alloca_once_value(builder, INT64(-1))
+
+    def field(run: Any, index: int) -> Any:
+        return builder.load(builder.gep(run, [INT64(index)]))
+
+    with cgutils.for_range(builder, field(own, RUNS)) as loop:
+        run = builder.load(current)
+        claimed = builder.atomic_rmw("add", run, INT64(1), "monotonic")
+        with builder.if_then(builder.icmp_signed("<", claimed, field(run, END))):
+            builder.store(claimed, task)
+            loop.do_break()
+        builder.store(builder.gep(run, [field(run, LINK)]), current)
+    result.set_valid(builder.icmp_signed(">=", builder.load(task), INT64(0)))
+    result.yield_(builder.load(task))
+
+
+@functools.lru_cache(maxsize=4096)
+def _runs(tasks: int, count: int) -> np.ndarray:
+    runs = np.zeros((count, LINE), np.int64)
+    bounds = -(-tasks * np.arange(count + 1) // count)
+    runs[:, NEXT], runs[:, END], runs[:, LINK], runs[:, RUNS] = bounds[:-1], bounds[1:], LINE, count
+    runs[-1, LINK] = LINE * (1 - count)
+    return runs
 
 
 @kernel
-def _await_job(queue: Any, was_busy: bool) -> bool:
-    if was_busy:
-        _add(queue, BUSY, -1)
+def _await_job(control: Any, callers_run: Any, finished: int, busy: bool) -> int:
+    """Leave the job in hand, and join the next. Gives its number, or 0 if none came."""
+    if busy:
+        _add(control, BUSY, -1)
     for _ in range(SPINS):
+        job = _poll(control, JOB)
         # Once the caller has claimed a task it is inside the kernel, and the GIL is free.
-        if 0 < _poll(queue, LEFT) < queue[TASKS]:
-            _add(queue, BUSY, 1)
-            if _add(queue, LEFT, 0) > 0:
-                return True
-            _add(queue, BUSY, -1)
-    return False
+        if job and job != finished and _poll(callers_run, NEXT):
+            _add(control, BUSY, 1)
+            if _add(control, JOB, 0) == job:
+                return int(job)
+            _add(control, BUSY, -1)
+    return 0
 
 
 @kernel
-def _await_workers(queue: Any) -> bool:
+def _close(control: Any) -> bool:
+    """Let nobody else join the job, and tell whether those in it have left."""
+    _add(control, JOB, -control[JOB])
     spins = 0
-    while spins < SPINS and _poll(queue, BUSY) > 0:
+    while spins < SPINS and _poll(control, BUSY) > 0:
         spins += 1
     return spins < SPINS
 
 
 class _Workspace(threading.local):
     def __init__(self) -> None:
-        self.queue = np.zeros(3, np.int64)
+        self.run = _runs(0, 1)[0].copy()
         self.scratches: dict[Any, np.ndarray] = {}
-
-    def scratch(self, dtype: Any, length: int) -> np.ndarray:
-        found = self.scratches.get(dtype)
-        if found is None or len(found) < length:
-            found = self.scratches[dtype] = aligned(length * dtype.itemsize).view(dtype)
-        return found
 
 
 class _Pool:
-    def __init__(self) -> None:
-        self.queue = aligned(64).view(np.int64)
-        self.queue[:] = 0
+    def __init__(self, size: int) -> None:
+        self.size, self.jobs, self.retired = size, 0, False
+        self.control = np.zeros(2 * BUSY, np.int64)
+        self.runs = aligned(size * LINE * 8).view(np.int64).reshape(size, LINE)
+        self.callers_run = self.runs[0]
         self.job: Any = None
-        self.owner = threading.Lock()
-        self.workers = 0
         self.asleep: list[threading.Lock] = []
+        for number in range(1, size):
+            threading.Thread(
+                target=self._serve, args=(self.runs[number],), daemon=True, name="minicaffe"
+            ).start()
 
     def share(self, job: Any, tasks: int) -> None:
-        queue = self.queue
-        while self.workers < thread_count() - 1:
-            self.workers += 1
-            threading.Thread(target=self._serve, args=(self.workers,), daemon=True, name="minicaffe").start()
-        self.job = job
-        queue[TASKS] = tasks
-        queue[LEFT] = tasks
-        while self.asleep:
-            self.asleep.pop().release()
+        self.job, self.jobs = job, self.jobs + 1
+        self.runs[...] = _runs(tasks, self.size)
         try:
-            _execute(queue, *job)
+            self.control[JOB] = self.jobs
+            self.wake()
+            _execute(self.callers_run, *job)
         finally:
-            queue[LEFT] = 0
-            while queue[BUSY] and not _await_workers(queue):
+            while not _close(self.control):
                 time.sleep(1e-5)
             self.job = None
 
-    def _serve(self, number: int) -> None:
+    def wake(self) -> None:
+        while self.asleep:
+            self.asleep.pop().release()
+
+    def _serve(self, run: np.ndarray) -> None:
         alarm = threading.Lock()
         alarm.acquire()
-        busy = False
-        while True:
-            if busy := _await_job(self.queue, busy):
-                if number < thread_count():
-                    _execute(self.queue, *self.job)
-                    continue
-                busy = _leave(self.queue)
-            self.asleep.append(alarm)
-            alarm.acquire()
+        job = latest = 0
+        while job or not self.retired:
+            if job := _await_job(self.control, self.callers_run, latest, job > 0):
+                latest = job
+                # Without memory for its scratch, a worker leaves its tasks to the others.
+                with contextlib.suppress(MemoryError):
+                    _execute(run, *self.job)
+            elif not self.retired:
+                self.asleep.append(alarm)
+                alarm.acquire()
 
 
-@kernel
-def _leave(queue: Any) -> bool:
-    _add(queue, BUSY, -1)
-    return False
-
-
-def _execute(queue: np.ndarray, function: Any, length: int, arguments: tuple[Any, ...]) -> None:
-    function(queue, _workspace.scratch(arguments[0].dtype, length), *arguments)
+def _execute(run: np.ndarray, function: Any, length: int, arguments: tuple[Any, ...]) -> None:
+    scratches, dtype = _workspace.scratches, arguments[0].dtype
+    scratch = scratches.get(dtype)
+    if scratch is None or len(scratch) < length:
+        scratch = scratches[dtype] = aligned(max(length, SCRATCH) * dtype.itemsize).view(dtype)
+    function(run, scratch, *arguments)
 
 
 def run(function: Any, tasks: int, *arguments: Any, scratch: int = SCRATCH) -> None:
@@ -163,17 +186,21 @@ def run(function: Any, tasks: int, *arguments: Any, scratch: int = SCRATCH) -> N
 
     `scratch` is each thread's own, with the type of the first argument.
     """
-    pool = _pool
+    global _pool
     # A second caller does not wait for the pool: it works alone.
-    if tasks > 1 and thread_count() > 1 and pool.owner.acquire(blocking=False):
+    if tasks > 1 and (size := thread_count()) > 1 and _owner.acquire(blocking=False):
         try:
-            pool.share((function, scratch, arguments), tasks)
+            if _pool.size != size:
+                _pool.retired = True
+                _pool.wake()
+                _pool = _Pool(size)
+            _pool.share((function, scratch, arguments), tasks)
         finally:
-            pool.owner.release()
+            _owner.release()
     elif tasks:
-        queue = _workspace.queue
-        queue[LEFT] = queue[TASKS] = tasks
-        _execute(queue, function, scratch, arguments)
+        own = _workspace.run
+        own[NEXT], own[END] = 0, tasks
+        _execute(own, function, scratch, arguments)
 
 
 def rows_per_task(rows: int, row_size: int) -> int:
@@ -182,11 +209,11 @@ def rows_per_task(rows: int, row_size: int) -> int:
 
 
 def _restart() -> None:
-    global _pool
-    _pool = _Pool()
+    global _pool, _owner
+    _pool, _owner = _Pool(1), threading.Lock()
 
 
 _workspace = _Workspace()
-_pool = _Pool()
+_pool, _owner = _Pool(1), threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart)

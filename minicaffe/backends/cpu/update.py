@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +10,16 @@ import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
-from minicaffe.backends.cpu.gemm import BLOCK_FLOATS, MOST_DEPTH, ROWS, Matrices, pack, tile
-from minicaffe.backends.cpu.simd import LANES, at, load, prefetch, splat, store, table
+from minicaffe.backends.cpu.gemm import BLOCK_FLOATS, MOST_DEPTH, Matrices, even, pack
+from minicaffe.backends.cpu.simd import LANES, at, load, splat, store, table
 from minicaffe.backends.cpu.strided import contiguous, head
 from minicaffe.backends.cpu.threads import claim
-from minicaffe.backends.rules import SGD, Update, step
+from minicaffe.backends.cpu.tile import ROWS, tile
+from minicaffe.backends.rules import HISTORY_LENGTH, SGD, Update, step
 
 routine(step, inline="always")
+
+SPAN = 4608  # columns at a time; memory is quick only in long runs
 
 
 class Product(NamedTuple):
@@ -25,46 +29,65 @@ class Product(NamedTuple):
     b: np.ndarray
 
 
-@kernel
-def _update(
-    queue: Any, scratch: Any, w: Any, h: Any, v: Any, change: Any, a: Any, b: Any, sizes: Any, settings: Any
-) -> None:
-    """The gradient is `a` if `depth` is 0, and otherwise the product of `a` and the panels `b`."""
-    count, width, depth, band, span = sizes
-    rule = settings.rule
-    # Vectors, so that nothing is converted or spread in the loop.
-    scale, decay, rate = splat(w, settings.gradient_scale), splat(w, settings.decay), splat(w, settings.rate)
-    momenta = splat(w, settings.momentum), splat(w, settings.momentum2)
-    update = Update(rule, settings.l1, scale, decay, rate, momenta[0], momenta[1], splat(w, settings.delta))
-    rows, depths = table(ROWS), table(MOST_DEPTH)
-    for k in range(depth):
-        depths[k] = k
-    height, across = (count + width - 1) // width, (width + span - 1) // span
-    for task in claim(queue):
-        top, left = task // across * band, task % across * span
-        right = min(width, left + span)
-        for i in range(top, min(height, top + band), ROWS):
-            for r in range(ROWS):
-                rows[r] = min(i + r, height - 1) * depth
-            for j in range(left, right, LANES):
-                ahead = 4 * LANES if j + 4 * LANES < right else ROWS * width + 4 * LANES - (right - left)
-                if depth:
-                    tile(scratch, a, rows, depths, depth, at(b, j * depth), width - j, rows)
+@functools.cache
+def _updater(rule: int, l1: bool) -> Any:
+    """The kernel for one rule. Its gradient is `a` if `depth` is 0, or else `a` times the panels `b`."""
+    two_histories = HISTORY_LENGTH[rule] == 2
+
+    def update(
+        queue: Any, scratch: Any, w: Any, h: Any, v: Any, change: Any, a: Any, b: Any, sizes: Any, s: Any
+    ) -> None:
+        count, width, depth, band, span = sizes
+        # Vectors, so that nothing is converted or spread in the loop.
+        scale, decay, rate, delta = splat(w, s[0]), splat(w, s[1]), splat(w, s[2]), splat(w, s[5])
+        settings = Update(rule, l1, scale, decay, rate, splat(w, s[3]), splat(w, s[4]), delta)
+        rows, sum_rows, depths = table(ROWS), table(ROWS), table(MOST_DEPTH)
+        for k in range(depth):
+            depths[k] = k
+        height = (count + width - 1) // width
+        for task in claim(queue):
+            top, left = (
+                task % ((height + band - 1) // band) * band,
+                task // ((height + band - 1) // band) * span,
+            )
+            wide = min(width - left, span)
+            for i in range(top, min(height, top + band), ROWS):
+                for r in range(ROWS):
+                    rows[r], sum_rows[r] = min(i + r, height - 1) * depth, r * span
+                ahead, end = i * width + left, i * width + left + wide
+                for j in range(0, wide if depth else 0, LANES):
+                    tile(
+                        (at(scratch, j), sum_rows, np.int64(LANES)),
+                        (at(a, 0), rows, depths, depth),
+                        at(b, (left + j) * depth),
+                        (at(a, 0), False, False, 1.0),
+                        (at(w, ahead), at(h, ahead)),  # on its way while the gradient is summed
+                    )
+                    ahead += ROWS * LANES
+                    if ahead >= end:
+                        ahead, end = end - wide + width, end + width
                 for r in range(min(ROWS, height - i)):
-                    place = (i + r) * width + j
-                    lanes = min(width - j, count - place)
-                    prefetch(w, place + ahead)
-                    prefetch(h, place + ahead)
-                    gradient = load(scratch, r * LANES, LANES) if depth else load(a, place, lanes)
-                    weight = load(w, place, lanes)
-                    second = load(v, place, lanes) if len(v) else weight
-                    amount, first, second = step(update, weight, gradient, load(h, place, lanes), second)
-                    store(w, place, lanes, weight - amount)
-                    store(h, place, lanes, first)
-                    if len(v):
-                        store(v, place, lanes, second)
-                    if rule != SGD:
-                        store(change, place, lanes, amount)
+                    start = (i + r) * width + left
+                    gradient, length = (
+                        at(scratch, r * span) if depth else at(a, start),
+                        min(wide, count - start),
+                    )
+                    for j in range(0, length, LANES):
+                        place, lanes = start + j, length - j
+                        weight = load(w, place, lanes)
+                        second = load(v, place, lanes) if two_histories else weight
+                        amount, first, second = step(
+                            settings, weight, load(gradient, j, lanes), load(h, place, lanes), second
+                        )
+                        store(w, place, lanes, weight - amount)
+                        store(h, place, lanes, first)
+                        if two_histories:
+                            store(v, place, lanes, second)
+                        if rule != SGD:
+                            store(change, place, lanes, amount)
+
+    update.__qualname__ = f"update_{rule}_{l1:d}"  # Numba names symbols and cache files by it
+    return kernel(update)
 
 
 def worth_fusing(a: np.ndarray, b: np.ndarray) -> bool:
@@ -81,14 +104,16 @@ def apply(
     w = head(weights)
     if isinstance(gradient, Product):
         depth, width = gradient.b.shape
-        span = min(width, BLOCK_FLOATS // 2 // depth // LANES * LANES)
+        span = even(width, SPAN, LANES)
         factors = (head(contiguous(gradient.a)), head(pack(Matrices(gradient.b)).view))
     else:
-        depth, width, span, factors = 0, LANES, LANES, (head(contiguous(gradient)), w)
+        depth, width, span, factors = 0, 16 * LANES, 16 * LANES, (head(contiguous(gradient)), w)
     height = -(-weights.size // width)
     band = -(-threads.rows_per_task(height, span) // ROWS) * ROWS
     arrays = (w, head(history[0]), head(history[1]) if len(history) > 1 else w[:0], head(change), *factors)
-    settings = Update(update.rule, update.l1, *map(float, update[2:]))
+    settings = tuple(map(float, update[2:]))
     tasks = -(-height // band) * -(-width // span)
-    threads.run(_update, tasks, *arrays, (weights.size, width, depth, band, span), settings)
+    threads.run(
+        _updater(update.rule, update.l1), tasks, *arrays, (weights.size, width, depth, band, span), settings
+    )
     return change
