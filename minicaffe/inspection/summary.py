@@ -35,7 +35,11 @@ def summarize(graph: Graph) -> list[Row]:
     """A row for each layer that the file names."""
     rows, views, tied = [], dict[str, View](), set[str]()
     for node in graph.nodes:
-        view = _view_through(node, [views.get(name, View()) for name in node.bottoms])
+        try:
+            with np.errstate(all="raise"):
+                view = _view_through(node, [views.get(name, View()) for name in node.bottoms])
+        except (ValueError, FloatingPointError):  # a window that its layer refuses
+            view = View(math.nan)
         views.update(dict.fromkeys(node.tops, view))
         if node.origin is None:
             continue

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from minicaffe.backends.ops import Array, Shape
 from minicaffe.layers.base import Layer, Param, Run
 from minicaffe.layers.checks import need_axes
@@ -22,7 +24,7 @@ class MVN(Layer):
 
     def mean(self, x: Array) -> Array:
         first = 1 if self.spec.mvn_param.across_channels else 2
-        return x.mean(axis=tuple(range(first, x.ndim)), keepdims=True)
+        return x.sum(axis=tuple(range(first, x.ndim)), keepdims=True) / max(math.prod(x.shape[first:]), 1)
 
     def forward(self, run: Run, x: Array) -> tuple[Array, tuple[Shape, Array, Array]]:
         y, deviation = run.ops.reshape(x, self.shapes(x.shape)), None

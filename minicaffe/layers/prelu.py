@@ -40,5 +40,9 @@ class PReLU(Layer):
 
 def _leak(run: Run, whole: Array, part: Array, slopes: Array) -> Array:
     """`whole` with its `part` scaled by `slopes`, in one pass."""
-    zeros = run.ops.zeros(whole.shape[1:2])
-    return run.ops.affine_grad(part, whole, zeros + slopes - 1, zeros + 1, zeros, None)
+
+    def coefficients() -> tuple[Array, Array, Array]:
+        zeros = run.ops.zeros(whole.shape[1:2])
+        return zeros + slopes - 1, zeros + 1, zeros
+
+    return run.ops.affine_grad(part, whole, *run.cached(f"{whole.shape[1]} channels", coefficients), None)

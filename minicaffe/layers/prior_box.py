@@ -84,7 +84,7 @@ class PriorBox(Layer):
         extent = np.array(self.image_size or image[::-1])
         grid = np.stack(np.meshgrid(np.arange(cells[1]), np.arange(cells[0])), -1).reshape(-1, 1, 1, 2)
         centres = (grid + self.offsets) * (self.step or extent / cells[::-1])
-        halves = np.array(self.sizes)[:, None] / 2
+        halves = np.array(self.sizes, float)[:, None] / 2
         boxes = np.concatenate([(centres - halves) / extent, (centres + halves) / extent], -1)
         variances = np.broadcast_to(list(self.settings.variance) or 0.1, boxes.shape)
         corners = boxes.clip(0, 1) if self.settings.clip else boxes

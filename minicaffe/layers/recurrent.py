@@ -88,6 +88,8 @@ class Recurrent(Layer):
 
     def shapes(self, x: Shape, cont: Shape, *others: Shape) -> list[Shape]:
         need_axes(self, 0, x, 2)
+        if not x[0]:
+            raise wrong_shape(self, 0, x, "have at least one step")
         if cont != x[:2]:
             raise wrong_shape(self, 1, cont, f"have one flag for each step and stream: {shape_text(x[:2])}")
         if self.statics and others[0][:1] != x[1:2]:

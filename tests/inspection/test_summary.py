@@ -85,3 +85,9 @@ def test_a_faulty_net_is_shown_as_far_as_it_goes(summary):
 @pytest.mark.parametrize("shape, message", [("x=1,2", 'has no input "x"'), ("1,0", "must be like")])
 def test_a_bad_shape_is_refused(summary, shape, message):
     assert message in summary(NET, "--shape", shape, status=1)
+
+
+@pytest.mark.parametrize("window", ["stride_h: 2", "stride: [1, 1] dilation: [1, 1, 1]"])
+def test_a_bad_window_has_no_receptive_field(summary, window):
+    found = summary(NET.replace("dilation: 2", window), "--json", status=1)
+    assert found["layers"][4]["receptive_field"] is None

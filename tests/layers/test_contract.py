@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from layer_nets import run_layer
 
+from minicaffe import backends
+from minicaffe.engine.engine import as_list
+from minicaffe.layers.base import Run
 from minicaffe.layers.registry import layer_class, layer_type_list
 
 
@@ -262,6 +265,26 @@ def test_float32_agrees_with_float64(case):
         assert_all_close(
             trial.tops(single) + trial.diffs(single), trial.tops(double) + trial.diffs(double), 1e-5
         )
+
+
+def channels_last(x):
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if x.ndim > 2 else x
+
+
+@each_case
+def test_a_layer_keeps_float32_writes_to_no_input_and_takes_any_memory_order(case):
+    trial, ops, results = Trial(case), backends.host(np.dtype(np.float32)), []
+    layer = trial.run().graph.nodes[-1].layer
+    for arrange in np.asarray, channels_last:
+        inputs = [arrange(np.array(values, np.float32)) for values in trial.values]
+        for array in inputs:
+            array.flags.writeable = False
+        run = Run(ops, ops.key(0, 0, 0), 0, {}, needs=trial.free)
+        tops, saved = layer.forward(run, *inputs)
+        diffs = layer.backward(run, saved, *(arrange(np.array(top)) for top in as_list(tops)))
+        results.append([ops.evaluate(array) for array in as_list(tops) + as_list(diffs) if array is not None])
+    assert all(array.dtype == np.float32 for array in results[0])
+    assert_all_close(*results, 1e-5)
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.tops and case.bottoms])

@@ -42,6 +42,7 @@ CASES = [  # type, settings, bottom shapes, part of the message, the word that i
     ("LSTM", "recurrent_param { num_output: 2 }", [X, (2,)], "each step and stream: 2x4", "bottom"),
     ("LSTM", "recurrent_param { num_output: 2 expose_hidden: true }", [X, (2, 4)],
      "takes 4 or 5 bottoms and 3 tops", "expose_hidden"),
+    ("RNN", "recurrent_param { num_output: 2 }", [(0, 1, 1), (0, 1)], "at least one step", "bottom"),
     ("Permute", "permute_param { order: 1 order: 1 }", [X], "listed twice", "order"),
     ("PriorBox", "prior_box_param { min_size: 9 max_size: 3 }", [X, X], "one larger max_size", "max_size"),
     ("PriorBox", "prior_box_param { min_size: 9 step: 1 step_h: 1 }", [X, X], "either step, or", "step"),
