@@ -18,6 +18,8 @@ from minicaffe.errors import printable
 LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
 logger = logging.getLogger("minicaffe")
+HEADLINE = {"headline": True}  # the `extra` of a line that is shown beside a progress bar too
+FILE_ONLY = {"file_only": True}  # and of one that only log files get
 
 
 class GlogFormatter(logging.Formatter):
@@ -111,6 +113,7 @@ sys.modules[__name__].__class__ = _CallableModule
 
 console = _Console()
 console.setFormatter(GlogFormatter())
+console.addFilter(lambda record: not hasattr(record, "file_only"))
 logger.addHandler(console)
 logger.setLevel(logging.INFO)
 logger.propagate = False

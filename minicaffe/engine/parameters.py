@@ -16,7 +16,7 @@ from minicaffe.formats.weights import SavedLayer, StoredLayer
 from minicaffe.graph import Graph, Node
 from minicaffe.graph.params import starts_as_intended
 from minicaffe.layers.fillers import fill
-from minicaffe.log import logger
+from minicaffe.log import HEADLINE, logger
 from minicaffe.proto.caffe_pb2 import TEST, FillerParameter
 
 RENAME = "to learn this layer afresh, rename it; to load it, restore the shape that it was trained with"
@@ -132,9 +132,11 @@ class Parameters:
         self._write(pairs)
         fresh = [node for node in self.graph.nodes if not self._is_supplied(node)]
         if fresh:
-            logger.info("Loaded from %s: %s", source, _listing(loaded, 1000))
+            logger.info("Loaded from %s: %s", source, _listing(loaded, 1000), extra=HEADLINE)
             logger.info(
-                "Not in that file, so left as they are: %s", _listing([node.name for node in fresh], 1000)
+                "Not in that file, so left as they are: %s",
+                _listing([node.name for node in fresh], 1000),
+                extra=HEADLINE,
             )
         self._source, self._spare = source, spare
         if self.graph.phase == TEST:

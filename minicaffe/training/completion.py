@@ -108,8 +108,9 @@ class _Completion:
             )
         if not has_loss:
             self._add_loss(self._probe(declared), supply.whole.classes)
+            self._add_fillers()
             if not self.options.weights:
-                self._prepare_to_start_fresh()
+                self._thaw_batch_norm()
         graph = self._probe(declared)
         supply.cut_to(self._add_accuracy(graph))
 
@@ -211,8 +212,8 @@ class _Completion:
             self.notes.append(f"Added the Accuracy layer {quoted(accuracy.name)}.")
         return shape[axis] if -len(shape) <= axis < len(shape) else None
 
-    def _prepare_to_start_fresh(self) -> None:
-        """A deploy net expects trained weights, so it may lack fillers and have BatchNorm frozen."""
+    def _add_fillers(self) -> None:
+        """A deploy net expects trained weights, so it may lack them."""
         weighted = [
             (layer, getattr(layer, name))
             for layer in self.layers
@@ -228,6 +229,8 @@ class _Completion:
             param.weight_filler.type = "xavier" if layer is weighted[-1][0] else "msra"
         if bare:
             self.notes.append(f"Gave a weight filler to {_listed([layer for layer, _ in bare])}.")
+
+    def _thaw_batch_norm(self) -> None:
         norms = [layer for layer in self.layers if layer.type == "BatchNorm" and not layer.blobs]
         for layer in norms:
             layer.batch_norm_param.ClearField("use_global_stats")

@@ -13,8 +13,8 @@ FIRST_TRY = 2.4e12  # FLOPs to spend on the bundled sample
 TESTS = 10  # in a run, unless they would cost more than a tenth of the training
 
 _BY_TYPE: dict[str, dict[str, float]] = {
-    "SGD": {"base_lr": 0.01, "momentum": 0.9},
-    "Nesterov": {"base_lr": 0.01, "momentum": 0.9},
+    "SGD": {"base_lr": 0.02, "momentum": 0.9},
+    "Nesterov": {"base_lr": 0.02, "momentum": 0.9},
     "AdaGrad": {"base_lr": 0.01},
     "RMSProp": {"base_lr": 0.001},
     "AdaDelta": {"base_lr": 1.0, "momentum": 0.95, "delta": 1e-6},
@@ -37,7 +37,7 @@ def fill_training(solver: SolverParameter, batch_size: int) -> None:
     if solver.type in ("SGD", "Nesterov"):  # a smaller batch gives a noisier gradient
         values["base_lr"] = _BY_TYPE["SGD"]["base_lr"] * min(1, batch_size * solver.iter_size / 64)
     if solver.lr_policy in ("", "poly"):
-        values["power"] = 1
+        values["power"] = 0.5
     elif solver.lr_policy in ("step", "multistep"):
         values |= {"gamma": 0.1, "stepsize": max(1, math.ceil(solver.max_iter / 3))}
     values["display"] = _round_down(solver.max_iter / 20)

@@ -27,9 +27,10 @@ def deploy_net(name: str, layers: list[LayerParameter], shapes: Mapping[str, Sha
     net = NetParameter(name=name)
     sources = [layer for layer in kept if nets.is_source(layer) and not _is_constant(layer, kept)]
     tops = [top for layer in sources for top in layer.top if top in wanted]
+    body = [layer for layer in kept if layer not in sources]
     if tops:
         source = net.layer.add(
-            name=nets.unused_name(NetParameter(layer=kept), "input"), type="Input", top=tops
+            name=nets.unused_name(NetParameter(layer=body), "input"), type="Input", top=tops
         )
         for top in tops:
             source.input_param.shape.add(dim=shapes[top])
@@ -37,7 +38,7 @@ def deploy_net(name: str, layers: list[LayerParameter], shapes: Mapping[str, Sha
             # Only a note to Caffe, but `--data` applies it.
             source.transform_param.CopyFrom(sources[0].transform_param)
             source.transform_param.ClearField("mirror")
-    net.layer.extend(layer for layer in kept if layer not in sources)
+    net.layer.extend(body)
     for layer in net.layer:
         for field in "include", "exclude", "loss_weight", "propagate_down":
             layer.ClearField(field)

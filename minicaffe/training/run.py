@@ -100,7 +100,11 @@ class _Run:
             self._announce(folder, solver)
             for watcher in (latest, *self._watchers(folder, solver)):
                 solver.observers.append(watching.enter_context(closing(watcher)))
-            solving.solve(solver, self.request.sigint, self.request.sighup, test_at_end=True)
+            try:
+                solving.solve(solver, self.request.sigint, self.request.sighup, test_at_end=True)
+            except CaffeError as error:
+                log.logger.error("%s", error, extra=log.FILE_ONLY)  # the command prints it in its own way
+                raise
         self._conclude(folder, solver, latest, f"{solver.iter - first:,} iterations in {_duration(began)}")
 
     def _set_up(self) -> tuple[RunFolder, Solver]:
@@ -132,12 +136,14 @@ class _Run:
     def _prefix(self, folder: RunFolder) -> str:
         """A solver's own snapshot_prefix holds, for the scripts that rely on it, unless --out is given."""
         solver = self.plan.solver
+        own = snapshots.prefix_of(solver) if solver.message.snapshot_prefix else None
         if self.earlier:
-            return self.earlier.snapshot_prefix
-        if not solver.message.snapshot_prefix:
-            return str(folder.path / self.plan.name)
-        prefix = snapshots.prefix_of(solver)
-        return str(folder.path / os.path.basename(prefix)) if self.request.out else prefix
+            if own and os.path.isabs(folder.record.snapshot_prefix) and snapshots.newest(own):
+                folder.record.snapshot_prefix = os.path.abspath(own)  # the whole project may have moved
+            return folder.snapshot_prefix
+        if own and not self.request.out:
+            return own
+        return str(folder.path / os.path.basename(own or self.plan.name))
 
     def _state(self, prefix: str) -> str | Path | None:
         if self.request.options.snapshot or not self.request.resume:

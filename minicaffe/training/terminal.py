@@ -16,7 +16,7 @@ from minicaffe.training.watchers import Watcher
 
 def say(text: str) -> None:
     """Log a line that matters enough to be shown beside the progress bar too."""
-    log.logger.info("%s", text, extra={"headline": True}, stacklevel=2)
+    log.logger.info("%s", text, extra=log.HEADLINE, stacklevel=2)
 
 
 def is_watched() -> bool:

@@ -14,7 +14,7 @@ import numba
 from numba.core import event
 from numba.extending import register_jitable
 
-from minicaffe.log import logger
+from minicaffe.log import HEADLINE, logger
 
 # Kernels allocate nothing, so they need no reference counting, and they never divide by zero.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -52,7 +52,9 @@ def routine(function: Callable[..., Any], **options: Any) -> Any:
 
 @functools.cache
 def _announce() -> None:
-    logger.info("Compiling kernels for this processor. Later runs will find them in %s", CACHE_FOLDER)
+    logger.info(
+        "Compiling kernels for this processor. Later runs will find them in %s", CACHE_FOLDER, extra=HEADLINE
+    )
 
 
 class _Announcer(event.Listener):
