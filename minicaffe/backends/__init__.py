@@ -9,7 +9,6 @@ from minicaffe.backends.devices import (
     describe_devices,
     host,
     join_ranks,
-    select_for_command,
     set_device,
     set_mode_cpu,
     set_mode_gpu,

@@ -8,7 +8,7 @@ import functools
 import importlib.util
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from minicaffe import ranks
@@ -149,58 +149,84 @@ def launcher() -> str | None:
     return next((name for name, count in counts.items() if os.environ.get(count, "1") != "1"), None)
 
 
-def join_ranks(coordinator: str | None = None, rank: int | None = None, count: int | None = None) -> None:
-    """Train with other processes, in GPU mode. Under `srun` or `mpirun`, the arguments may be left out."""
+def join_ranks(
+    coordinator: str | None = None,
+    rank: int | None = None,
+    count: int | None = None,
+    gpus: Sequence[int] | None = None,
+) -> None:
+    """Train with other processes, on `gpus` or else all of this one's. `srun` and `mpirun` tell the rest."""
     given = None not in (coordinator, rank, count)
     if not (given or launcher()):
         message = "several ranks need a coordinator, a rank and a count of ranks"
         raise CaffeError(message, help="give --coordinator, --rank and --ranks, or start with srun or mpirun")
     if rank is not None and count is not None and not 0 <= rank < count:
         raise CaffeError(f"with {count} ranks, the rank must be from 0 to {count - 1}, got {rank}")
-    if not importlib.util.find_spec("jax"):
-        raise CaffeError("several ranks need GPUs, but none is available", help=INSTALL)
-    from minicaffe.backends.jax import hosts
+    if importlib.util.find_spec("jax"):
+        from minicaffe.backends.jax import hosts
 
-    choice.rank, choice.hosts = hosts.join(coordinator, rank, count, None if given else launcher())
+        choice.rank, choice.hosts = hosts.join(coordinator, rank, count, gpus, None if given else launcher())
     if not available():
         raise CaffeError("several ranks need GPUs, but none is available", help=INSTALL)
+    set_device(range(len(gpus or available())))  # the others are now hidden
     set_mode_gpu()
 
 
-def listed(flag: str) -> list[int]:
-    """The devices that a `--gpu` flag names."""
-    parts = flag.split(",")
-    if flag != "all" and not all(part.strip().isdecimal() for part in parts):
-        raise CaffeError(f'--gpu must be a number, a list such as 0,1, or "all"; got {quoted(flag)}')
-    if not available():
-        raise CaffeError("--gpu was given, but no GPU is available", help=INSTALL)
-    return list(range(len(available())) if flag == "all" else map(int, parts))
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """What a command's flags ask for."""
 
+    gpu: str | None = None
+    precision: str | None = None
+    coordinator: str | None = None
+    rank: int | None = None
+    ranks: int | None = None
 
-def select_for_command(
-    gpu: str | None,
-    solver_wants_gpu: bool,
-    precision: str | None = None,
-    trains: bool = False,
-    device_id: int = 0,
-) -> None:
-    """Act on `--gpu`, or else on the solver's `solver_mode` and `device_id`. Only training uses several."""
-    choice.gpu = choice.hosts > 1
-    if gpu or solver_wants_gpu:
-        set_device(listed(gpu)[: None if trains else 1] if gpu else device_id)
-        set_mode_gpu()
-    if not choice.gpu:
-        if precision not in (None, "float32"):
-            logger.warning("--precision %s has no effect on the CPU, which computes in float32.", precision)
-        logger.info("Use CPU.")
-        return
-    devices = [available()[number] for number in choice.numbers]
-    logger.info("Using GPUs %s" if trains else "Use GPU with device ID %s", str(list(choice.numbers))[1:-1])
-    for number, device in zip(choice.numbers, devices):
-        logger.info("GPU %d: %s", number, device.device_kind)
-    set_precision(precision or ("tf32" if trains and devices[0].platform == "gpu" else "float32"))
-    advice = "" if precision or choice.precision == "float32" else " (for more, give --precision float32)"
-    logger.info("Precision: %s%s", choice.precision, advice)
+    def flags(self) -> list[str]:
+        given = ((name, value) for name, value in vars(self).items() if value not in (None, ""))
+        return [word for name, value in given for word in (f"--{name}", str(value))]
+
+    def numbers(self) -> list[int] | None:
+        """The devices that `gpu` names, unless it names all or none."""
+        if not self.gpu or self.gpu == "all":
+            return None
+        if not all(part.strip().isdecimal() for part in self.gpu.split(",")):
+            message = f'--gpu must be a number, a list such as 0,1, or "all"; got {quoted(self.gpu)}'
+            raise CaffeError(message)
+        return list(map(int, self.gpu.split(",")))
+
+    def select(self, trains: bool = False, solver_gpu: int | None = None, precision: str = "float32") -> None:
+        """Act on the flags, or else on the GPU that a solver asks for.
+
+        Only training uses several devices. `precision` is the default for a real GPU.
+        """
+        numbers, wants_gpu = self.numbers(), bool(self.gpu) or solver_gpu is not None
+        named = (self.coordinator, self.rank, self.ranks) != (None, None, None)
+        set_mode_cpu()
+        if trains and self.ranks != 1 and (named or (wants_gpu and launcher())):
+            join_ranks(self.coordinator, self.rank, self.ranks, numbers)
+        elif self.gpu:
+            if not available():
+                raise CaffeError("--gpu was given, but no GPU is available", help=INSTALL)
+            set_device((numbers or range(len(available())))[: None if trains else 1])
+            set_mode_gpu()
+        elif solver_gpu is not None:
+            set_device(solver_gpu)
+            set_mode_gpu()
+        if not choice.gpu:
+            if self.precision not in (None, "float32"):
+                logger.warning("--precision has no effect on the CPU, which computes in float32.")
+            logger.info("Use CPU.")
+            return
+        device, listing = available()[choice.numbers[0]], ", ".join(map(str, choice.numbers))
+        logger.info("Using GPUs %s" if trains else "Use GPU with device ID %s", listing)
+        set_precision(self.precision or (precision if device.platform == "gpu" else "float32"))
+        several = f"{choice.replicas} x " if choice.replicas > 1 else ""
+        notes = ", each with a batch of its own" if several else ""
+        if choice.precision != "float32" and not self.precision:
+            notes += " (--precision float32 is slower and more exact)"
+        line = f"Computing in {choice.precision} on {several}{device.device_kind}{notes}."
+        logger.info("%s", line, extra={"headline": True})
 
 
 def describe_devices() -> list[dict[str, str]]:

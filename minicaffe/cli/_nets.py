@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from minicaffe.cli._flags import comma_list
+from minicaffe.backends.devices import PRECISIONS, Hardware
+from minicaffe.cli._flags import comma_list, positive
 from minicaffe.errors import CaffeError
 
 if TYPE_CHECKING:
@@ -16,8 +18,26 @@ if TYPE_CHECKING:
 EFFECTS = ("stop", "snapshot", "none")
 
 
-def add_net_flags(parser: argparse._ActionsContainer) -> None:
+def add_gpu_flags(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--gpu", metavar="IDS", help="run on these GPUs: 0, or 0,1, or all")
+    parser.add_argument("--precision", choices=PRECISIONS, metavar="P", help=", ".join(PRECISIONS))
+
+
+def add_rank_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "training on several hosts, unless srun or mpirun starts them"
+    ).add_argument
+    add("--coordinator", metavar="HOST:PORT", help="where rank 0 listens")
+    add("--rank", type=int, metavar="N", help="of this process, from 0")
+    add("--ranks", type=positive, metavar="N", help="how many processes there are")
+
+
+def hardware(args: argparse.Namespace) -> Hardware:
+    return Hardware(*(getattr(args, field.name, None) for field in dataclasses.fields(Hardware)))
+
+
+def add_net_flags(parser: argparse._ActionsContainer) -> None:
+    add_gpu_flags(parser)
     parser.add_argument("--level", type=int, metavar="N", help="the level that include rules see")
     what = "the stages that they see"
     parser.add_argument("--stage", type=comma_list, default=[], metavar="A,B", help=what)
@@ -38,11 +58,6 @@ def net_state(args: argparse.Namespace, phase: str | None) -> NetState:
     from minicaffe.proto.caffe_pb2 import NetState
 
     return NetState(phase=phase or "TRAIN", level=args.level or 0, stage=args.stage)
-
-
-def first_gpu(args: argparse.Namespace) -> str | None:
-    """Testing and timing use one device."""
-    return "0" if args.gpu == "all" else (args.gpu or "").partition(",")[0] or None
 
 
 def absolute(text: str) -> str | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import minicaffe
 from minicaffe import log
+from minicaffe.backends import devices
 from minicaffe.errors import CaffeError, printable
 
 
@@ -31,6 +32,15 @@ def execute(run: Callable[[argparse.Namespace], int | None], args: argparse.Name
 
 def exit_status(command: Callable[[], int | None]) -> int:
     """Call `command`. A user's mistake is printed as one message; a fault in code keeps its traceback."""
+    status = _status(command)
+    if status and devices.choice.hosts > 1:
+        from minicaffe.backends.jax.hosts import leave
+
+        leave(status)
+    return status
+
+
+def _status(command: Callable[[], int | None]) -> int:
     try:
         status = command() or 0
         sys.stdout.flush()

@@ -18,7 +18,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from minicaffe import __version__, backends
+from minicaffe import __version__
 from minicaffe.cli import _nets
 from minicaffe.cli._flags import Parser, comma_list, positive
 from minicaffe.cli._running import execute, exit_status
@@ -43,6 +43,7 @@ def _dispatch(words: Sequence[str]) -> int | None:
     _nets.add_phase_flag(parser)
     _nets.add_net_flags(parser)
     _nets.add_signal_flags(parser)
+    _nets.add_rank_flags(parser)
     args = parser.parse(words)
     if args.command is None:
         parser.print_help()
@@ -79,13 +80,15 @@ def _train(args: argparse.Namespace) -> None:
     _require(args, "solver")
     _nets.refuse_weights_with_snapshot(args)
     options = Options(weights=args.weights, level=args.level or 0, stages=args.stage)
-    solver = solving.build(with_options(read_solver(args.solver), options), None, args.snapshot, args.gpu)
+    document, hardware = with_options(read_solver(args.solver), options), _nets.hardware(args)
+    solving.choose_devices(document, hardware)
+    solver = solving.build(document, None, args.snapshot)
     solving.solve(solver, args.sigint_effect, args.sighup_effect)
     if solver.stopped_early and solver.last_snapshot:
-        flags = {"solver": args.solver, "snapshot": solver.last_snapshot[1], "gpu": args.gpu}
+        flags = {"solver": args.solver, "snapshot": solver.last_snapshot[1]}
         flags |= {"level": args.level, "stage": ",".join(args.stage)}
         words = [word for name, value in flags.items() if value for word in (f"-{name}", str(value))]
-        logger.info("To go on: caffe train %s", shlex.join(words))
+        logger.info("To go on: caffe train %s", shlex.join(words + hardware.flags()))
     logger.info("Optimization Done.")
 
 
@@ -95,7 +98,7 @@ def _test(args: argparse.Namespace) -> None:
     from minicaffe.training.measuring import score
 
     _require(args, "model", "weights")
-    backends.select_for_command(_nets.first_gpu(args), False)
+    _nets.hardware(args).select()
     net = Net(args.model, TEST, args.level or 0, args.stage)
     for path in args.weights:
         net.copy_from(path)
@@ -107,7 +110,7 @@ def _time(args: argparse.Namespace) -> None:
     from minicaffe.training.measuring import time_passes
 
     _require(args, "model")
-    backends.select_for_command(_nets.first_gpu(args), False)
+    _nets.hardware(args).select()
     state = _nets.net_state(args, args.phase)
     time_passes(Net(args.model, state.phase, state.level, state.stage), args.iterations)
 

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import minicaffe
+from minicaffe.backends.devices import Hardware
 from minicaffe.cli._databases import BACKENDS, with_progress
 from minicaffe.cli._flags import comma_list, positive
 from minicaffe.errors import CaffeError, did_you_mean, quoted
@@ -35,14 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
-    from minicaffe import backends
     from minicaffe.data.datums import from_array
     from minicaffe.data.writer import new_database
 
     if not len(args.blobs) == len(args.databases) == len(set(args.databases)):
         raise CaffeError("give one database for each blob, all different")
     if args.mode == "GPU":
-        backends.select_for_command(str(args.device), False)
+        Hardware(gpu=str(args.device)).select()
     net = minicaffe.Net(args.model, minicaffe.TEST, weights=args.weights)
     if net.inputs:
         cure = "give it a data layer, or use: minicaffe predict NET WEIGHTS IMAGES --blobs BLOB -o FILE.npz"

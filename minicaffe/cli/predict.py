@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import minicaffe
+from minicaffe.cli import _nets
 from minicaffe.cli._flags import comma_list, positive
 from minicaffe.errors import CaffeError
 from minicaffe.log import logger
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, help="of those masks")
     parser.add_argument("--batch-size", type=positive, metavar="N", help="inputs in each pass")
-    parser.add_argument("--gpu", type=int, metavar="ID", help="run on this GPU")
+    _nets.add_gpu_flags(parser)
 
     steps = parser.add_argument_group("preprocessing, in this order")
     steps.add_argument("--rgb", dest="order", action="store_const", const="RGB", help="red comes first")
@@ -83,7 +84,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _predict(args: argparse.Namespace) -> int:
-    from minicaffe import backends
     from minicaffe.prediction import Predictor, report
     from minicaffe.prediction.results import join
 
@@ -92,8 +92,8 @@ def _predict(args: argparse.Namespace) -> int:
         weights, *inputs = inputs
     if not inputs:
         raise CaffeError("give a training run's folder, or a net and its weights, and then the inputs")
-    if args.gpu is not None:
-        backends.select_for_command(str(args.gpu), False)
+    if args.gpu or args.precision:
+        _nets.hardware(args).select()
     if args.seed is not None:
         minicaffe.set_random_seed(args.seed)
     names = "mc_dropout", "batch_size", "blobs", "labels", "size", "crop", "order", "mean", "scale"

@@ -29,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from minicaffe import backends
     from minicaffe.training import measuring, terminal
 
     file = _nets.one_file(args.file, args.model, "--model")
@@ -37,6 +36,6 @@ def run(args: argparse.Namespace) -> None:
         raise CaffeError("give a training run's folder, or a net and --weights")
     options = Options(data=args.data, batch_size=args.batch_size, weights=args.weights)
     with terminal.headlines_only():
-        backends.select_for_command(_nets.first_gpu(args), False)
+        _nets.hardware(args).select()
         net, batches = measuring.net_to_score(file, options, _nets.net_state(args, "TEST"))
         measuring.score(net, args.iterations or batches)

@@ -25,13 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from minicaffe import backends
     from minicaffe.training import measuring, terminal
 
     file = _nets.one_file(args.file, args.model, "--model")
     if file is None:
         raise CaffeError("give a net to time", help="see minicaffe time --help")
     with terminal.headlines_only():
-        backends.select_for_command(_nets.first_gpu(args), False)
+        _nets.hardware(args).select()
         net = measuring.net_to_time(file, args.batch_size, _nets.net_state(args, args.phase))
         measuring.time_passes(net, args.iterations)

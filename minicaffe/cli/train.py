@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rest = parser.add_argument_group("as in Caffe")
     _nets.add_net_flags(rest)
     _nets.add_signal_flags(rest)
+    _nets.add_rank_flags(parser)
 
 
 def share(text: str) -> float:
@@ -92,4 +93,5 @@ def run(args: argparse.Namespace) -> None:
         stages=args.stage,
     )
     file = _nets.one_file(args.file, args.solver, "--solver")
-    train(Request(file, options, args.out, args.resume, args.gpu, args.sigint_effect, args.sighup_effect))
+    hardware = _nets.hardware(args)
+    train(Request(file, options, args.out, args.resume, hardware, args.sigint_effect, args.sighup_effect))

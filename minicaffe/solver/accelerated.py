@@ -90,6 +90,12 @@ class Accelerated:
         debugs = solver.param.debug_info and solver._is_due(solver.param.display)
         return self._is_whole and not (debugs or solver._callbacks or any(solver.net._callbacks))
 
+    def _step_function(self, is_last: bool) -> Any:
+        def step(shared: Any, history: dict[int, Array], own: Any) -> tuple[Any, Any]:  # the program's name
+            return self._trace(is_last, shared, history, own)
+
+        return step
+
     def _trace(self, is_last: bool, shared: Any, history: dict[int, Array], own: Any) -> tuple[Any, Any]:
         (weights, halted), (inputs, sums, controls), team = shared, own, self.team
         twin = Traced(self.engine, self.ops, inputs._replace(weights=weights, arrays=inputs.arrays | sums))
@@ -103,7 +109,7 @@ class Accelerated:
         statistics, scalars = team.mean((statistics, scalars))
         outcome.arrays.update(scalars)
         sums = self.updates.diffs(twin)
-        new, new_history, changes, norm = statistics, {}, None, 0.0
+        new, new_history, changes, norm = statistics, history, None, 0.0
         if is_last:
             for address, x in (statistics | team.mean(sums)).items():
                 slot_at(twin, address).set(twin.ops, x)
@@ -151,7 +157,7 @@ class Accelerated:
         self._weights = {address: self._shared(slot_at(engine, address)) for address in plan.weights}
         history = {index: self._shared(slot) for index, slot in self.updates.history().items() if is_last}
         if (key := (is_last, self.updates.constants())) not in self._steps:
-            self._steps[key] = team.compile(functools.partial(self._trace, is_last))
+            self._steps[key] = team.compile(self._step_function(is_last))
         own = team.join(given), sums or {}, team.join([controls] * len(given))
         shared, (outcome, sums) = self._steps[key]((self._weights, self._halted), history, own)
         weights, history, changes, self._halted, report = shared

@@ -169,10 +169,9 @@ class Crew:
         return ["stop" in votes, "snapshot" in votes]
 
     def act_on(self, votes: np.ndarray) -> None:
-        stop, snapshot = votes.any(axis=0).tolist()
-        if stop:
+        if votes[:, 0].any():
             self.solver._stop_wanted = True
-        if snapshot:
+        if votes[:, 1].any():
             self.solver._snapshot_wanted = True
 
     def gradients(self) -> float:

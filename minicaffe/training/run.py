@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minicaffe import log
+from minicaffe.backends.devices import Hardware, choice
 from minicaffe.errors import CaffeError, MissingData, quoted
 from minicaffe.formats import snapshots
 from minicaffe.solver import Solver
@@ -30,7 +31,7 @@ class Request:
     options: Options
     out: Path | None = None
     resume: bool = False
-    gpu: str | None = None
+    hardware: Hardware = Hardware()
     sigint: str = "stop"
     sighup: str = "snapshot"
 
@@ -90,6 +91,10 @@ class _Run:
 
     def train(self) -> None:
         with log.held() as backlog:
+            solving.choose_devices(self.plan.solver, self.request.hardware, precision="tf32")
+            if choice.rank:
+                self._follow()
+                return
             for note in self.plan.notes:
                 say(note)
             folder, solver = self._set_up()
@@ -107,6 +112,12 @@ class _Run:
                 raise
         self._conclude(folder, solver, latest, f"{solver.iter - first:,} iterations in {_duration(began)}")
 
+    def _follow(self) -> None:
+        """The part of a rank other than 0, which writes nothing."""
+        state = self._state(self._prefix(self.earlier or RunFolder(self.request.out or RUNS)))
+        solver = solving.build(self.plan.solver, self.plan.net, state)
+        solving.solve(solver, self.request.sigint, self.request.sighup)
+
     def _set_up(self) -> tuple[RunFolder, Solver]:
         """Nothing is written until the solver stands, so that a mistake leaves no trace and harms no run."""
         plan, earlier, out = self.plan, self.earlier, self.request.out
@@ -116,7 +127,7 @@ class _Run:
         try:
             prefix = plan.solver.message.snapshot_prefix = self._prefix(folder)
             state = self._state(prefix)
-            solver = solving.build(plan.solver, plan.net, state, self.request.gpu)
+            solver = solving.build(plan.solver, plan.net, state)
             snapshots.Snapshots(prefix).prepare()
         except BaseException:
             if not (earlier or out):
@@ -189,8 +200,9 @@ class _Run:
                 say(f"Final {name}: {scores[name]:.4g}")
 
     def _resume_command(self, folder: RunFolder) -> str:
-        gpu = ["--gpu", self.request.gpu] if self.request.gpu else []
-        return shlex.join(["minicaffe", "train", "--resume", str(folder.path), *gpu])
+        return shlex.join(
+            ["minicaffe", "train", "--resume", str(folder.path), *self.request.hardware.flags()]
+        )
 
 
 def _file_in(path: Path) -> Path:

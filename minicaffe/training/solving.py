@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from minicaffe import backends
+from minicaffe.backends.devices import Hardware
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike
 from minicaffe.log import logger
@@ -17,14 +17,16 @@ from minicaffe.solver import Solver, settings
 from minicaffe.training.terminal import say
 
 
-def build(document: Document, net: Document | None, state: PathLike | None, gpu: str | None) -> Solver:
-    """The solver on its device, restored from `state` if there is one."""
-    param = copy.deepcopy(document.message)
+def choose_devices(document: Document, hardware: Hardware, precision: str = "float32") -> None:
+    param = document.message
     # The schema's default mode is GPU, but as in Caffe only a file that says so is taken to mean it.
     wants_gpu = param.HasField("solver_mode") and param.solver_mode == SolverParameter.GPU
-    if wants_gpu and not gpu:
-        backends.set_device(param.device_id)
-    backends.select_for_command(gpu or None, wants_gpu)
+    hardware.select(True, param.device_id if wants_gpu else None, precision)
+
+
+def build(document: Document, net: Document | None, state: PathLike | None) -> Solver:
+    """The solver, restored from `state` if there is one."""
+    param = copy.deepcopy(document.message)
     if state:
         param.ClearField("weights")
     solver = Solver(document.moved(param, {}), net)
