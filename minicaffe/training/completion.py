@@ -58,14 +58,16 @@ def open_inputs(net: Document, state: NetState) -> dict[str, _Input]:
     """The blobs that must be fed from outside, labels last. There are none if the net has a data layer."""
     layers = nets.layers_in(net, state)
     kinds = {layer.type for layer in layers if nets.is_source(layer)}
-    if not layers or kinds not in (set(), {"Input"}, {"Input", "DummyData"}):
+    # A data layer that this state leaves out is a mistake to report, not a gap to fill with the sample.
+    is_fragment = not any(map(nets.is_source, net.message.layer))
+    if not is_fragment and kinds not in ({"Input"}, {"Input", "DummyData"}):
         return {}
     inputs: dict[str, _Input] = {}
     for layer in layers:
         if layer.type == "Input":
             shapes = [tuple(shape.dim) or None for shape in layer.input_param.shape] or [None]
             inputs |= {top: _Input(shapes[i % len(shapes)], layer) for i, top in enumerate(layer.top)}
-    if not kinds:
+    if is_fragment:
         inputs = {bottom: _Input(None) for layer in layers for bottom in layer.bottom[:1]}
         inputs = dict(list(inputs.items())[:1])
     # Besides the very first bottom, only a label may dangle. Any other is a mistake, which the graph names.

@@ -20,15 +20,17 @@ from minicaffe.training.folder import RunFolder
 from minicaffe.training.options import Options
 from minicaffe.training.terminal import say
 
-BATCHES = 50
+BATCHES = 50  # of data that cannot be counted
 
 
 def net_to_score(file: Path, options: Options, state: NetState) -> tuple[Net, int]:
     """The net of a file or a run's folder, with its data and weights, and the batches that cover the data."""
-    run, weights, batches = RunFolder(file), options.weights, BATCHES
+    run, weights = RunFolder(file), options.weights
     if run.is_run:
         weights = weights or [str(run.newest_weights())]
         solver = prototxt.read_solver(run.file("solver.prototxt"))
+        if not (solver.message.test_iter or options.data):
+            raise CaffeError(f"the run in {quoted(file)} had no test data", help="give some with --data")
         own = len(solver.message.test_net_param)
         net = solver.child("test_net_param", 0) if own else prototxt.read_net(run.file("net.prototxt"))
         for recorded in solver.message.test_state[:1]:
@@ -40,13 +42,13 @@ def net_to_score(file: Path, options: Options, state: NetState) -> tuple[Net, in
     if options.data and _feed_instead(net, state, options):
         options = Options()
     done = complete(net, Options(data=options.data, batch_size=options.batch_size, weights=weights), [state])
-    for note in done.notes:
-        say(note)
+    if done.supply:
+        say(done.supply.note())
     built = Net(done.net, state.phase, state.level, state.stage)
     for path in weights:
         built.copy_from(path)
     batch_size, items = nets.intake(built.graph)
-    return built, math.ceil(items / batch_size) if items else batches
+    return built, math.ceil(items / batch_size) if items else BATCHES
 
 
 def _feed_instead(net: Document, state: NetState, options: Options) -> bool:
@@ -61,7 +63,10 @@ def _feed_instead(net: Document, state: NetState, options: Options) -> bool:
     )
     shapes = [tuple(shape.dim) for shape in param.shape]
     names = list(param.class_name) if param.source else []
-    layer.CopyFrom(feed.source_layer(options.data, tops, size, TEST, shapes, names=names))
+    other = feed.source_layer(options.data, tops, size, TEST, shapes, names=names)
+    if other.HasField("transform_param") and layer.HasField("transform_param"):  # both hold pixels
+        other.transform_param.CopyFrom(layer.transform_param)
+    layer.CopyFrom(other)
     return True
 
 

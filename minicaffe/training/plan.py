@@ -87,6 +87,10 @@ def _fill_gaps(
     """Give a bare net its solver, and any net that has been given test data its tests."""
     graph = nets.outline(done.net, train)
     for error in graph.errors:
+        if done.supply and error.layer and not error.position:
+            error.help = (
+                "this layer was added to make a classifier; for another task, give the net its own loss"
+            )
         raise error
     batch_size, items = nets.intake(graph)
     if is_bare:

@@ -41,7 +41,7 @@ def draw(runs: dict[str, Curves]) -> Figure:
     figure = Figure(figsize=(4.4 * columns, 3.5 * rows + 0.4), layout="constrained")
     legend: dict[tuple[int, str], tuple[Line2D, str]] = {}
     for position, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, position)
+        axes = figure.add_subplot(rows, columns, position, sharex=next(iter(figure.axes), None))
         for colour, (label, curves) in enumerate(runs.items()):
             for (phase, quantity), points in curves.items():
                 if quantity == name:

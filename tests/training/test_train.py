@@ -138,6 +138,8 @@ def test_no_holdout_means_no_test():
     log = run("minicaffe train part.prototxt --data train.npz --iterations 2 --holdout 0")
     assert "30 to train on, and none to test on" in log
     assert "Testing net" not in log
+    assert "had no test data" in run("minicaffe test runs/part", status=1)
+    assert "accuracy = " in run("minicaffe test runs/part --data train.npz")
 
 
 def test_fine_tuning_says_what_starts_fresh():
@@ -187,6 +189,7 @@ MISTAKES = {
     "tiny.prototxt --lr nan": "--lr",
     "tiny.prototxt --tensorboard": "minicaffe[tensorboard]",
     "net.prototxt --data train.h5": 'net.prototxt:2:1: error: layer "data": this layer already feeds',
+    "staged.prototxt": "its rules leave it out",
     "lost.prototxt": 'cannot find "lost.txt"',
     "typo.prototxt": 'typo.prototxt:12:36: error: layer "fc2": bottom "fcl" is not the top',
 }
@@ -197,6 +200,7 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(words, message, monkeypatc
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
     write_project()
     Path("lost.prototxt").write_text(Path("net.prototxt").read_text().replace("train.txt", "lost.txt"))
+    Path("staged.prototxt").write_text(Path("net.prototxt").read_text().replace("phase: TRAIN", 'stage: "a"'))
     Path("typo.prototxt").write_text(INPUT + HIDDEN + HEAD.replace('bottom: "fc1"', 'bottom: "fcl"'))
     before = set(Path().iterdir())
     assert message in run(f"minicaffe train {words}", status=1)
