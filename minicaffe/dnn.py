@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import tempfile
 import time
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import minicaffe.net
+from minicaffe import log
 from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
 from minicaffe.proto.caffe_pb2 import TEST
 
@@ -20,7 +22,7 @@ Source = str | os.PathLike[str] | bytes | bytearray | np.ndarray  # a path, or t
 
 
 def readNetFromCaffe(prototxt: Source, caffeModel: Source = "") -> Net:
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, log.only(logging.WARNING):
         definition = _path(prototxt, Path(scratch, "net.prototxt"))
         weights = _path(caffeModel, Path(scratch, "net.caffemodel"))
         return Net(minicaffe.net.Net(definition, TEST, weights=weights or None))
@@ -100,7 +102,7 @@ class Net:
             if name not in self._inputs:
                 raise CaffeError(f"input {quoted(name)} has no value", help="call setInput first")
             self.net.blobs[name].reshape(*self._inputs[name].shape)
-            self.net.blobs[name].data[...] = self._inputs[name]
+            self.net.blobs[name].data_slot.write(self._inputs[name])
         results, done = {}, -1
         for index, blob in sorted(wanted):
             if index > done:
@@ -121,9 +123,9 @@ class Net:
         return self._writers[name], name
 
     def _result(self, index: int, blob: str) -> np.ndarray:
-        values, node = self.net.blobs[blob].data, self._nodes[index]
+        values, node = self.net.blobs[blob].data_slot.copy(), self._nodes[index]
         if node.type != "DetectionOutput":
-            return values.copy()
+            return values
         # OpenCV gives `keep_top_k` rows for each image, the spare ones zero.
         rows = values[0, 0][values[0, 0, :, 1] >= 0]
         room = node.spec.detection_output_param.keep_top_k * self.net.blobs[node.bottoms[0]].num

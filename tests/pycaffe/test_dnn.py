@@ -94,3 +94,9 @@ def test_a_final_silence_gives_its_bottom(file_of):
     net.setInput(BLOB)
     assert net.forward().ravel().tolist() == [1, 2]
     assert net.getUnconnectedOutLayersNames() == ("twin_1", "end")
+
+
+def test_loading_prints_nothing(file_of, capsys, monkeypatch):
+    monkeypatch.setattr(minicaffe.log.console, "level", 0)
+    dnn.readNetFromCaffe(file_of(NET.replace('"twin" type: "Scale"', '"other" type: "Scale"')))
+    assert capsys.readouterr().err == ""
