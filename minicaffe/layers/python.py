@@ -118,6 +118,7 @@ class Python(base.Layer):
         if self.script is None:
             self.script = script = _user_class(self.spec)(self.spec)
             script.param_str, script.phase = self.spec.python_param.param_str, self.phase
+            script.param_str_ = script.param_str  # as the fork of Fast R-CNN spells it
             vars(script).setdefault("blobs", BlobVec())
             script.setup(self.bottom, self.top)
         self.script.reshape(self.bottom, self.top)

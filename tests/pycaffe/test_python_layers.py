@@ -118,6 +118,7 @@ def test_forward_backward_and_reshape(net_of):
     assert net.forward()["z"].tolist() == [[[30, 30]]] * 4
     assert net.blobs["y"].data.tolist() == [[[6, 6]]] * 4
     assert isinstance(net.layers[1], Times) and net.layers[1].type == "Python"
+    assert net.layers[1].param_str_ == "2"
     net.layers[1].factor = 0
     assert not net.forward()["z"].any()
 
