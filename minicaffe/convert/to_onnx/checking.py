@@ -44,13 +44,12 @@ def verify(net: Net, exported: Exported, trials: list[dict[str, Shape]]) -> list
         errors.append(
             max((difference(found[name], wanted[blob]) for blob, name in exported.outputs.items()), default=0)
         )
-    opened = onnx.ModelProto()
-    opened.CopyFrom(exported.model)
+    outputs = exported.model.graph.output  # extended for a while, since a copy would double the weights
     hidden = {name for tops in exported.tops for name in tops} - {*trials[0], *exported.outputs.values()}
-    opened.graph.output.extend(describe(name, None) for name in hidden)
-    layers = [
-        _by_layer(net, exported, inputs | values) for inputs, values in zip(samples, run(opened, samples))
-    ]
+    outputs.extend(describe(name, None) for name in hidden)
+    opened = run(exported.model, samples)
+    layers = [_by_layer(net, exported, inputs | next(opened)) for inputs in samples]
+    del outputs[len(exported.outputs) :]
     return list(map(Agreement, trials, errors, layers))
 
 
