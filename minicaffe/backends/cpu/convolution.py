@@ -13,7 +13,7 @@ from minicaffe.backends.ops import Cache, Shape, Window
 
 # Costs, in the time of one multiply-add in a matrix product.
 PER_TRANSFORMED_VALUE = 24
-PER_TRANSFORMED_WEIGHT = 40
+PER_TRANSFORMED_WEIGHT = 24
 PER_WINOGRAD_CALL = 2e6
 TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
 
@@ -129,9 +129,9 @@ def input_grad(
     elif m := choose_tile(len(dy), dy.shape[1:-1], window, inputs, outputs, groups):
         s = window.stride[0]
         pad, covered = (window.pad, size) if s == 1 else ((0, 0), _folded_size(dy.shape[1:-1], window))
-        flipped = (w if s == 1 else _folded_weights(w, s))[:, ::-1, ::-1].swapaxes(-1, -2)
-        margin = tuple(flipped.shape[1] - 1 - p for p in pad)
-        dx = winograd.forward(dy, flipped, margin, covered, m, cache.setdefault("flipped", {}))
+        reverse = (w if s == 1 else _folded_weights(w, s)).swapaxes(-1, -2)
+        margin = tuple(reverse.shape[1] - 1 - p for p in pad)
+        dx = winograd.forward(dy, reverse, margin, covered, m, cache, flip=True)
         if s > 1:
             dx = _unfold(dx, window.pad, size, s)
     else:

@@ -11,13 +11,13 @@ from minicaffe.backends.cpu.compiler import kernel
 from minicaffe.backends.cpu.gemm import Matrices, multiply, pack
 from minicaffe.backends.cpu.simd import LANES, at, fma, load, splat, total
 from minicaffe.backends.cpu.strided import contiguous, head
-from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.cpu.tasks import claim
 
 FEW = LANES // 4  # rows that would leave most of a vector idle
 
 
 @kernel
-def _dots(queue: Any, scratch: Any, x: Any, w: Any, y: Any, sizes: Any) -> None:
+def _dots(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
     rows, columns, depth, each = sizes
     for task in claim(queue):
         end = min(columns, (task + 1) * each)

@@ -15,9 +15,9 @@ from minicaffe.backends import thread_count
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
 from minicaffe.backends.cpu.simd import LANES, at, move, table
-from minicaffe.backends.cpu.tile import ROWS, tile
 from minicaffe.backends.cpu.strided import Axis, copy, copy_block, encode, head, length, merged, offsets
-from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.cpu.tasks import claim, workspace
+from minicaffe.backends.cpu.tile import ROWS, tile
 from minicaffe.backends.ops import Shape
 
 STRIP = 2 * ROWS  # the width in which a transposed A is copied
@@ -83,8 +83,7 @@ def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: An
 
 @kernel
 def _multiply(
-    queue: Any,
-    scratch: Any,
+    queue: int,
     a: Any,
     b: Any,
     c: Any,
@@ -94,6 +93,7 @@ def _multiply(
     slope: float,
     add: bool,
 ) -> None:
+    scratch = workspace(queue, a)
     m, n, k, block_m, block_n, block_k = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]
     part_k, part_step, panel_step, copies_a = sizes[6], sizes[7], sizes[8], sizes[9]
     a_rows, c_rows, copied_rows = table(ROW_TABLE), table(ROW_TABLE), table(ROW_TABLE)
@@ -199,7 +199,11 @@ def _plan(
     def tasks() -> int:
         return batch * parts * -(-m // block_m) * -(-n // block_n)
 
-    while workers > 1 and tasks() < 6 * workers and block_m * block_n * part_k > 2 * TASK_WORK:
+    while (
+        workers > 1
+        and tasks() < (16 if packed else 6) * workers
+        and block_m * block_n * part_k > 2 * TASK_WORK
+    ):
         if block_n > 2 * LANES and block_n > block_m:
             block_n = even(n, block_n // 2 + LANES - 1, LANES)
         elif block_m > 2 * ROWS:

@@ -10,17 +10,16 @@ from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
 from minicaffe.backends.cpu.simd import LANES, at, fma, load, store
 from minicaffe.backends.cpu.strided import channels_first, head, pixels
-from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.cpu.tasks import claim, workspace
 from minicaffe.backends.rules import sqrt
 
 PIXELS = 8  # at a time, so that a stage's stores have landed before the next reads across them
 
 
 @kernel
-def _lrn(
-    queue: Any, scratch: Any, x: Any, dy: Any, out: Any, sizes: Any, alpha: float, beta: float, k: float
-) -> None:
+def _lrn(queue: int, x: Any, dy: Any, out: Any, sizes: Any, alpha: float, beta: float, k: float) -> None:
     """With s = k + alpha sum(x^2): y = x s^-beta, and dx = dy s^-beta - 2 alpha beta x sum(dy y / s)."""
+    scratch = workspace(queue, x)
     rows, each, channels, size, room = sizes
     squares, ratios = at(scratch, 0), at(scratch, PIXELS * room)
     for c in range(2 * PIXELS * room):
@@ -68,5 +67,5 @@ def lrn(x: np.ndarray, dy: np.ndarray | None, size: int, alpha: float, beta: flo
         each = threads.rows_per_task(rows, 4 * channels)
         arrays = (head(x), head(x)[:0] if dy is None else head(pixels(dy)), head(out))
         sizes = (rows, each, channels, size, room)
-        threads.run(_lrn, -(-rows // each), *arrays, sizes, alpha, beta, k, scratch=2 * PIXELS * room)
+        threads.run(_lrn, -(-rows // each), *arrays, sizes, alpha, beta, k, room=2 * PIXELS * room)
     return channels_first(out)

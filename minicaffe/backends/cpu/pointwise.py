@@ -10,7 +10,7 @@ from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
 from minicaffe.backends.cpu.simd import LANES, at, fma, load, rectify, select, splat, store
 from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, head
-from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.cpu.tasks import claim
 from minicaffe.backends.ops import Gate
 
 RUN = 1024  # the row length, where channels do not matter
@@ -18,9 +18,7 @@ BAND = 8  # rows summed in registers
 
 
 @kernel
-def _blend(
-    queue: Any, scratch: Any, p: Any, q: Any, out: Any, terms: Any, sizes: Any, leak: float, slope: float
-) -> None:
+def _blend(queue: int, p: Any, q: Any, out: Any, terms: Any, sizes: Any, leak: float, slope: float) -> None:
     """out = relu(a p' + b q + c), where p' is p, times `leak` wherever (gate_scale q + gate_shift) <= 0."""
     count, each, width = sizes
     a, b, c, gate_scale, gate_shift = terms
@@ -40,7 +38,7 @@ def _blend(
 
 
 @kernel
-def _sums(queue: Any, scratch: Any, p: Any, q: Any, sums: Any, terms: Any, sizes: Any, leak: float) -> None:
+def _sums(queue: int, p: Any, q: Any, sums: Any, terms: Any, sizes: Any, leak: float) -> None:
     """For each task and column, the sums of d and of d (q - q_centre), where d = p' - p_centre."""
     count, each, width = sizes
     p_centre, q_centre, gate_scale, gate_shift = terms
@@ -145,9 +143,7 @@ def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def _dropout(
-    queue: Any, scratch: Any, x: Any, out: Any, count: int, each: int, key: int, least: int, scale: Any
-) -> None:
+def _dropout(queue: int, x: Any, out: Any, count: int, each: int, key: int, least: int, scale: Any) -> None:
     for task in claim(queue):
         source, target, factor = at(x, task * each), at(out, task * each), scale[0]
         for i in range(min(each, count - task * each)):

@@ -169,9 +169,9 @@ def _sign(e: Emitter, x: Any) -> Any:
 
 
 for _operator in (operator.add, operator.iadd):
-    _define(_operator, lambda e, x, y: e.builder.fadd(x, y))
-_define(operator.sub, lambda e, x, y: e.builder.fsub(x, y))
-_define(operator.mul, lambda e, x, y: e.builder.fmul(x, y))
+    _define(_operator, lambda e, x, y: e.builder.fadd(x, y, flags=["contract"]))
+_define(operator.sub, lambda e, x, y: e.builder.fsub(x, y, flags=["contract"]))
+_define(operator.mul, lambda e, x, y: e.builder.fmul(x, y, flags=["contract"]))
 _define(operator.truediv, lambda e, x, y: e.builder.fdiv(x, y))
 _define(operator.pow, lambda e, x, y: e.math("pow", x, y))
 _define(operator.gt, lambda e, x, y: e.builder.fcmp_ordered(">", x, y), compares=True)

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
 from minicaffe.backends.cpu.simd import INT32, INT64, LANES, Emitter, at, emitted, load, store, table
-from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.cpu.tasks import claim
 from minicaffe.backends.ops import Shape
 
 # Several array axes that act as one: (length, stride in elements) for each, outermost first.
@@ -130,7 +130,7 @@ def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, colum
 
 
 @kernel
-def _copy(queue: Any, scratch: Any, to: Any, source: Any, axes: Any, sizes: Any) -> None:
+def _copy(queue: int, to: Any, source: Any, axes: Any, sizes: Any) -> None:
     height, width, band = sizes[0], sizes[1], sizes[2]
     to_rows, rows, columns = table(BLOCK), table(BLOCK), table(BLOCK)
     for task in claim(queue):
@@ -154,6 +154,8 @@ def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[i
     # Columns are consecutive in the target; rows follow the source, so that both are read in whole lines.
     columns: Axis = []
     while levels and levels[-1][0] == length(columns) and length(columns) < 2 * LANES:
+        if levels[-1][1] == 1 and length(columns) >= 8:
+            break
         _, stride, n = levels.pop()
         columns.insert(0, (n, stride))
     levels.sort(key=lambda level: -abs(level[1]))

@@ -10,16 +10,17 @@ import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
-from minicaffe.backends.cpu.gemm import BLOCK_FLOATS, MOST_DEPTH, Matrices, even, pack
+from minicaffe.backends.cpu.gemm import BLOCK_FLOATS, Matrices, even, pack
 from minicaffe.backends.cpu.simd import LANES, at, load, splat, store, table
 from minicaffe.backends.cpu.strided import contiguous, head
-from minicaffe.backends.cpu.threads import claim
-from minicaffe.backends.cpu.tile import ROWS, tile
+from minicaffe.backends.cpu.tasks import claim, workspace
+from minicaffe.backends.cpu.tile import ROWS, UNROLL, tile
 from minicaffe.backends.rules import HISTORY_LENGTH, SGD, Update, step
 
 routine(step, inline="always")
 
-SPAN = 4608  # columns at a time; memory is quick only in long runs
+DEEPEST = 256  # of a product that is fused
+SPAN = 12288  # columns at a time; memory is quick only in long runs
 
 
 class Product(NamedTuple):
@@ -34,22 +35,19 @@ def _updater(rule: int, l1: bool) -> Any:
     """The kernel for one rule. Its gradient is `a` if `depth` is 0, or else `a` times the panels `b`."""
     two_histories = HISTORY_LENGTH[rule] == 2
 
-    def update(
-        queue: Any, scratch: Any, w: Any, h: Any, v: Any, change: Any, a: Any, b: Any, sizes: Any, s: Any
-    ) -> None:
+    def update(queue: int, w: Any, h: Any, v: Any, change: Any, a: Any, b: Any, sizes: Any, s: Any) -> None:
+        scratch = workspace(queue, w)
         count, width, depth, band, span = sizes
         # Vectors, so that nothing is converted or spread in the loop.
         scale, decay, rate, delta = splat(w, s[0]), splat(w, s[1]), splat(w, s[2]), splat(w, s[5])
         settings = Update(rule, l1, scale, decay, rate, splat(w, s[3]), splat(w, s[4]), delta)
-        rows, sum_rows, depths = table(ROWS), table(ROWS), table(MOST_DEPTH)
+        rows, sum_rows, depths, coming = table(ROWS), table(ROWS), table(DEEPEST), table(DEEPEST)
         for k in range(depth):
-            depths[k] = k
+            depths[k], coming[k] = k, k * ROWS * LANES // max(depth // UNROLL, 1)
         height = (count + width - 1) // width
+        bands = (height + band - 1) // band
         for task in claim(queue):
-            top, left = (
-                task % ((height + band - 1) // band) * band,
-                task // ((height + band - 1) // band) * span,
-            )
+            top, left = task % bands * band, task // bands * span
             wide = min(width - left, span)
             for i in range(top, min(height, top + band), ROWS):
                 for r in range(ROWS):
@@ -60,24 +58,22 @@ def _updater(rule: int, l1: bool) -> Any:
                         (at(scratch, j), sum_rows, np.int64(LANES)),
                         (at(a, 0), rows, depths, depth),
                         at(b, (left + j) * depth),
-                        (at(a, 0), False, False, 1.0),
-                        (at(w, ahead), at(h, ahead)),  # on its way while the gradient is summed
+                        (scratch, False, False, 1.0),
+                        (coming, at(w, ahead), at(h, ahead)),  # on their way while the gradient is summed
                     )
                     ahead += ROWS * LANES
                     if ahead >= end:
                         ahead, end = end - wide + width, end + width
                 for r in range(min(ROWS, height - i)):
                     start = (i + r) * width + left
-                    gradient, length = (
-                        at(scratch, r * span) if depth else at(a, start),
-                        min(wide, count - start),
-                    )
+                    gradient = at(scratch, r * span) if depth else at(a, start)
+                    length = min(wide, count - start)
                     for j in range(0, length, LANES):
                         place, lanes = start + j, length - j
-                        weight = load(w, place, lanes)
+                        weight, first = load(w, place, lanes), load(h, place, lanes)
                         second = load(v, place, lanes) if two_histories else weight
                         amount, first, second = step(
-                            settings, weight, load(gradient, j, lanes), load(h, place, lanes), second
+                            settings, weight, load(gradient, j, lanes), first, second
                         )
                         store(w, place, lanes, weight - amount)
                         store(h, place, lanes, first)
@@ -91,7 +87,7 @@ def _updater(rule: int, l1: bool) -> Any:
 
 
 def worth_fusing(a: np.ndarray, b: np.ndarray) -> bool:
-    return 0 < len(b) <= 256 and len(a) * b.shape[1] >= BLOCK_FLOATS
+    return 0 < len(b) <= DEEPEST and len(a) * b.shape[1] >= BLOCK_FLOATS
 
 
 def apply(
@@ -107,7 +103,7 @@ def apply(
         span = even(width, SPAN, LANES)
         factors = (head(contiguous(gradient.a)), head(pack(Matrices(gradient.b)).view))
     else:
-        depth, width, span, factors = 0, 16 * LANES, 16 * LANES, (head(contiguous(gradient)), w)
+        depth, width, span, factors = 0, 64 * LANES, 64 * LANES, (head(contiguous(gradient)), w)
     height = -(-weights.size // width)
     band = -(-threads.rows_per_task(height, span) // ROWS) * ROWS
     arrays = (w, head(history[0]), head(history[1]) if len(history) > 1 else w[:0], head(change), *factors)

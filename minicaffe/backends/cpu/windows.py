@@ -15,7 +15,7 @@ from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
 from minicaffe.backends.cpu.simd import LANES, at, distance, fma, load, rectify, select, splat, store
 from minicaffe.backends.cpu.strided import head
-from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.cpu.tasks import claim, workspace
 from minicaffe.backends.ops import Shape, Window
 
 GROUP = 4  # pixels that share each load of a weight
@@ -58,8 +58,7 @@ def _walk(
 
 @kernel
 def _weighted_sum(
-    queue: Any,
-    scratch: Any,
+    queue: int,
     x: Any,
     y: Any,
     weights: Any,
@@ -69,6 +68,7 @@ def _weighted_sum(
     xs: Any,
     sizes: Any,
 ) -> None:
+    scratch = workspace(queue, x)
     rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
     for c in range(channels):
         scratch[c] = 0
@@ -116,14 +116,13 @@ def weighted_sum(
         tasks, way = _walk(x, size, window, back, GROUP)
         taps = head(weights)
         epilogue = (taps[:0] if bias is None else bias, 1.0 if slope is None else slope)
-        threads.run(
-            _weighted_sum, tasks, head(x), head(y), taps, *epilogue, *way, scratch=x.shape[-1] + LANES
-        )
+        threads.run(_weighted_sum, tasks, head(x), head(y), taps, *epilogue, *way, room=x.shape[-1] + LANES)
     return y
 
 
 @kernel
-def _weight_grad(queue: Any, scratch: Any, x: Any, dy: Any, sums: Any, ys: Any, xs: Any, sizes: Any) -> None:
+def _weight_grad(queue: int, x: Any, dy: Any, sums: Any, ys: Any, xs: Any, sizes: Any) -> None:
+    scratch = workspace(queue, x)
     rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
     for c in range(channels):
         scratch[c] = 0
@@ -159,15 +158,13 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
     channels = x.shape[-1]
     tasks, way = _walk(x, dy.shape[1:3], window, False, GROUP)
     sums = memory.empty((tasks, window.kernel[0] * window.kernel[1] * channels), x.dtype)
-    threads.run(_weight_grad, tasks, head(x), head(dy), sums, *way, scratch=channels + LANES)
+    threads.run(_weight_grad, tasks, head(x), head(dy), sums, *way, room=channels + LANES)
     total: np.ndarray = sums.sum(axis=0)
     return total.reshape(*window.kernel, channels)
 
 
 @kernel
-def _max_pool(
-    queue: Any, scratch: Any, x: Any, y: Any, winners: Any, back: bool, ys: Any, xs: Any, sizes: Any
-) -> None:
+def _max_pool(queue: int, x: Any, y: Any, winners: Any, back: bool, ys: Any, xs: Any, sizes: Any) -> None:
     """Forward, `winners` is written. With `back` it is read, `x` is the top's diff and `y` the bottom's."""
     rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
     for task in claim(queue):

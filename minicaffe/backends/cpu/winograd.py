@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -21,17 +21,17 @@ from numpy.polynomial import polynomial
 
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.gemm import Matrices, Panels, multiply, pack
+from minicaffe.backends.cpu.gemm import Matrices, Panels, even, multiply, pack
 from minicaffe.backends.cpu.simd import INT64, LANES, Emitter, at, distance, emit_rectify, emitted, table
 from minicaffe.backends.cpu.strided import contiguous, head
-from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.cpu.tasks import claim, workspace
 from minicaffe.backends.ops import Cache, Shape
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
-WIDEST = len(POINTS) + 1
 LINE = 16  # channels transformed at once, and so the fewest that an image may have
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
-INPUT, OUTPUT, OUTPUT_GRAD = range(3)
+INPUT, OUTPUT, OUTPUT_GRAD, WEIGHTS, WEIGHT_GRAD = range(5)
+TO_IMAGE = (OUTPUT, WEIGHT_GRAD)
 
 
 @functools.cache
@@ -51,8 +51,8 @@ def _matrices(m: int, r: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _matrix(role: int, m: int, r: int) -> np.ndarray:
-    a, _, b = _matrices(m, r)
-    return (b, a, a.T)[role]
+    a, g, b = _matrices(m, r)
+    return (b, a, a.T, g, g.T)[role]
 
 
 def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any]:
@@ -91,7 +91,7 @@ def _transform(
 ) -> Any:
     """M t M' for LINE channels of one tile t, between pixels at `places` and planes `step` apart."""
     matrix = _matrix(role.literal_value, m.literal_value, r.literal_value)
-    to_image = role.literal_value == OUTPUT
+    to_image = role.literal_value in TO_IMAGE
     rows, columns = matrix.shape
 
     def emit(e: Emitter) -> None:
@@ -116,7 +116,7 @@ def _transform(
         with cgutils.for_range(b, INT64(rows)) as loop:
             line = [b.load(b.gep(half_done, [index(loop.index, columns, INT64(i))])) for i in range(columns)]
             for i, value in enumerate(_emit_product(e, matrix, line)):
-                if to_image:
+                if role.literal_value == OUTPUT:
                     value = b.fadd(value, e.load(e.pointer(7), LINE))
                     value = emit_rectify(e, value, e.splat(e.cast(8, image.dtype), LINE))
                 e.store(address(index(INT64(i), rows, loop.index), to_image), value)
@@ -126,110 +126,95 @@ def _transform(
 
 @functools.cache
 def _transformer(role: int, m: int, r: int) -> Any:
-    side = m + r - 1 if role == INPUT else m
+    side = _matrix(role, m, r).shape[role not in TO_IMAGE]
 
-    def transform(
-        queue: Any, scratch: Any, image: Any, planes: Any, bias: Any, sizes: Any, slope: float
-    ) -> None:
-        height, width, channels, pad_y, pad_x, down, across, first, count, each, tile_step, step = sizes
-        places = table(64)
+    def transform(queue: int, image: Any, planes: Any, bias: Any, sizes: Any, slope: float) -> None:
+        height, width, channels, pad_y, pad_x, down, across, first, count, each, tile_step, step, flip = sizes
+        places, scratch = table(64), workspace(queue, image)
         outside = distance(image, scratch)  # pixels past the edge are read from, or written to, here
         for c in range(channels):
             scratch[c] = 0
         for task in claim(queue):
             for t in range(task * each, min(count, (task + 1) * each)):
-                n, top, left = (
-                    (first + t) // (down * across),
-                    (first + t) // across % down,
-                    (first + t) % across,
-                )
+                n, place = divmod(first + t, down * across)
+                top, left = place // across * m - pad_y, place % across * m - pad_x
                 for i in range(side):
                     for j in range(side):
-                        y, x = top * m - pad_y + i, left * m - pad_x + j
-                        inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-                        places[i * side + j] = (
-                            ((n * height + y) * width + x) * channels if inside else outside
-                        )
+                        y, x = (top + side - 1 - i, left + side - 1 - j) if flip else (top + i, left + j)
+                        pixel = ((n * height + y) * width + x) * channels
+                        places[i * side + j] = pixel if 0 <= y < height and 0 <= x < width else outside
                 for lead in range(0, channels, LINE):
                     c = min(lead, channels - LINE)  # the last vector overlaps the one before
-                    _transform(
-                        role,
-                        m,
-                        r,
-                        at(image, c),
-                        places,
-                        at(planes, t * tile_step + c),
-                        step,
-                        at(bias, c),
-                        slope,
-                    )
+                    start = at(planes, t * tile_step + c)
+                    _transform(role, m, r, at(image, c), places, start, step, at(bias, c), slope)
 
     transform.__qualname__ = f"transform_{role}_{m}_{r}"  # Numba names symbols and cache files by it
     return kernel(transform)
 
 
-class _Tiling:
-    """The tiles that cover an output of `size`, taken a chunk at a time."""
+class _Tiling(NamedTuple):
+    """Images covered by a `grid` of tiles each. A kernel's weights count as an image with one tile."""
 
-    def __init__(self, images: int, size: Shape, m: int, r: int, groups: int, dtype: np.dtype[Any]) -> None:
-        self.m, self.r, self.groups, self.dtype = m, r, groups, dtype
-        self.planes = (m + r - 1) ** 2
-        self.grid = (-(-size[0] // m), -(-size[1] // m))
-        self.count = images * self.grid[0] * self.grid[1]
+    m: int
+    r: int
+    groups: int
+    grid: Shape = (1, 1)
 
-    def chunks(self, inputs: int, outputs: int) -> Iterator[range]:
+    @staticmethod
+    def of(size: Shape, m: int, r: int, groups: int) -> _Tiling:
+        return _Tiling(m, r, groups, (-(-size[0] // m), -(-size[1] // m)))
+
+    @property
+    def planes(self) -> int:
+        return (self.m + self.r - 1) ** 2
+
+    def chunks(self, images: int, channels: int) -> Iterator[range]:
+        count = images * self.grid[0] * self.grid[1]
         # Every chunk reads all the weights, so it must not be short.
-        most = max(CHUNK_BYTES // (4 * self.planes * (inputs + outputs)), 192)
-        each = -(-self.count // -(-self.count // most) // 6) * 6
-        return (range(start, min(start + each, self.count)) for start in range(0, self.count, each))
+        each = even(count, max(CHUNK_BYTES // (4 * self.planes * channels), 96), 12)
+        return (range(start, min(start + each, count)) for start in range(0, count, each))
 
-    def buffer(self, tiles: range, channels: int) -> np.ndarray:
-        """groups x planes x tiles x channels. A spare line after each plane spreads them over the cache."""
-        store = memory.empty((self.planes, len(tiles) * channels + LINE), self.dtype)
-        return store[:, :-LINE].reshape(self.planes, len(tiles), self.groups, -1).transpose(2, 0, 1, 3)
+    def buffer(self, count: int, channels: int, dtype: np.dtype[Any], gap: int = 0) -> np.ndarray:
+        """groups x planes x tiles x channels. Spare lines spread tiles, and planes, over the cache."""
+        step, item = channels + gap, dtype.itemsize
+        store = memory.empty((count, self.planes * step + LINE), dtype)
+        shape = (self.groups, self.planes, count, channels // self.groups)
+        return np.ndarray(shape, dtype, store.data, 0, (shape[3] * item, step * item, store.strides[0], item))
 
     def transform(
         self,
         role: int,
         image: np.ndarray,
         tiles: range,
-        pad: Shape = (0, 0),
         planes: np.ndarray | None = None,
+        pad: Shape = (0, 0),
+        flip: bool = False,
         bias: np.ndarray | None = None,
         slope: float | None = None,
     ) -> np.ndarray:
-        channels = image.shape[-1]
+        """Move `tiles` between the contiguous `image` and `planes`, which are given back."""
+        count, channels, pixels = len(tiles), image.shape[-1], head(image)
         if planes is None:
-            planes = self.buffer(tiles, channels)
-        each = threads.rows_per_task(len(tiles), self.planes * channels)
-        step = planes.strides[1] // planes.itemsize
-        sizes = (*image.shape[1:], *pad, *self.grid, tiles.start, len(tiles), each, channels, step)
-        arguments = (head(image), head(planes), head(image) if bias is None else bias, sizes)
-        function = _transformer(role, self.m, self.r)
-        threads.run(
-            function, -(-len(tiles) // each), *arguments, 1.0 if slope is None else slope, scratch=channels
+            planes = self.buffer(count, channels, image.dtype, LINE * (channels >= 256))
+        each = threads.rows_per_task(count, self.planes * channels)
+        steps = (planes.strides[2] // planes.itemsize, planes.strides[1] // planes.itemsize)
+        sizes = (*image.shape[1:], *pad, *self.grid, tiles.start, count, each, *steps, int(flip))
+        arguments = (
+            pixels,
+            head(planes),
+            pixels if bias is None else bias,
+            sizes,
+            1.0 if slope is None else slope,
         )
+        threads.run(_transformer(role, self.m, self.r), -(-count // each), *arguments, room=channels)
         return planes
 
 
-@functools.cache
-def _weight_matrix(m: int, r: int, dtype: np.dtype[Any]) -> np.ndarray:
-    """G w G' as one matrix that acts on the flattened w."""
-    g = _matrices(m, r)[1]
-    return np.kron(g, g).astype(dtype)
-
-
-def _transform_weights(w: np.ndarray, m: int) -> Panels:
+def _transform_weights(w: np.ndarray, m: int, flip: bool) -> Panels:
     groups, r, _, inputs, _ = w.shape
-    taps = pack(Matrices(w, 1, 3)).view.reshape(groups, -1, r * r, inputs * LANES)
-    matrix = _weight_matrix(m, r, w.dtype)
-    u = memory.empty((*taps.shape[:2], len(matrix), (inputs + 1) * LANES), w.dtype)[..., :-LANES]
-    multiply(
-        Matrices(np.broadcast_to(matrix, (*taps.shape[:2], *matrix.shape)), 2),
-        Matrices(taps, 2),
-        Matrices(u, 2),
-    )
-    return Panels(u.reshape(*u.shape[:3], inputs, LANES).swapaxes(1, 2))
+    panels = pack(Matrices(w, 1, 3)).view.reshape(-1, r, r, inputs * LANES)
+    u = _Tiling(m, r, 1).transform(WEIGHTS, panels, range(len(panels)), flip=flip)[0]
+    return Panels(u.reshape(len(u), groups, -1, inputs, LANES).swapaxes(0, 1))
 
 
 def forward(
@@ -241,33 +226,34 @@ def forward(
     cache: Cache,
     bias: np.ndarray | None = None,
     slope: float | None = None,
+    flip: bool = False,
 ) -> np.ndarray:
-    groups, outputs = len(w), len(w) * w.shape[-1]
-    if ("winograd", m) not in cache:
-        cache["winograd", m] = _transform_weights(w, m)
+    """With `flip` the kernel is turned half round, as the gradient for the input needs."""
+    outputs, name = len(w) * w.shape[-1], ("winograd", m, flip)
+    if name not in cache:
+        cache[name] = _transform_weights(w, m, flip)
     x, y = contiguous(x), memory.empty((len(x), *size, outputs), x.dtype)
     bias = np.zeros(outputs, x.dtype) if bias is None else bias
-    tiling = _Tiling(len(x), size, m, w.shape[1], groups, x.dtype)
-    for tiles in tiling.chunks(x.shape[-1], outputs):
-        products = tiling.buffer(tiles, outputs)
-        multiply(
-            Matrices(tiling.transform(INPUT, x, tiles, pad), 2), cache["winograd", m], Matrices(products, 2)
+    tiling = _Tiling.of(size, m, w.shape[1], len(w))
+    for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
+        left, products = (
+            tiling.transform(INPUT, x, tiles, pad=pad),
+            tiling.buffer(len(tiles), outputs, x.dtype),
         )
-        tiling.transform(OUTPUT, y, tiles, planes=products, bias=bias, slope=slope)
+        multiply(Matrices(left, 2), cache[name], Matrices(products, 2))
+        tiling.transform(OUTPUT, y, tiles, products, bias=bias, slope=slope)
     return y
 
 
 def weight_grad(x: np.ndarray, dy: np.ndarray, r: int, pad: Shape, m: int, groups: int) -> np.ndarray:
     """dw = G' [sum over tiles of (B' x B) * (A dy A')] G."""
     x, dy = contiguous(x), contiguous(dy)
-    inputs, outputs = x.shape[-1] // groups, dy.shape[-1] // groups
-    tiling = _Tiling(len(x), dy.shape[1:3], m, r, groups, x.dtype)
-    du = memory.empty((groups, tiling.planes, inputs * outputs + LINE), x.dtype)[..., :-LINE]
-    sums = Matrices(du.reshape(groups, tiling.planes, inputs, outputs), 2)
-    for tiles in tiling.chunks(x.shape[-1], dy.shape[-1]):
-        left = Matrices(tiling.transform(INPUT, x, tiles, pad).swapaxes(2, 3), 2)
-        multiply(left, Matrices(tiling.transform(OUTPUT_GRAD, dy, tiles), 2), sums, add=tiles.start > 0)
-    dw = memory.empty((groups, r * r, inputs * outputs), x.dtype)
-    matrix = _weight_matrix(m, r, x.dtype).T
-    multiply(Matrices(np.broadcast_to(matrix, (groups, *matrix.shape)), 1), Matrices(du, 1), Matrices(dw, 1))
-    return dw.reshape(groups, r, r, inputs, outputs)
+    inputs, outputs = x.shape[-1] // groups, dy.shape[-1]
+    tiling, kernels = _Tiling.of(dy.shape[1:3], m, r, groups), _Tiling(m, r, groups)
+    du = kernels.buffer(inputs, outputs, x.dtype)
+    for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
+        left, right = tiling.transform(INPUT, x, tiles, pad=pad), tiling.transform(OUTPUT_GRAD, dy, tiles)
+        multiply(Matrices(left.swapaxes(2, 3), 2), Matrices(right, 2), Matrices(du, 2), add=tiles.start > 0)
+    dw = memory.empty((inputs, r, r, outputs), x.dtype)
+    kernels.transform(WEIGHT_GRAD, dw, range(inputs), du)
+    return dw.reshape(inputs, r, r, groups, -1).transpose(3, 1, 2, 0, 4)

@@ -1,0 +1,191 @@
+"""How the threads in one kernel share its tasks. None of this holds the GIL.
+
+A kernel loops `for task in claim(queue)`. When the calling thread gets there it posts the kernel's address
+and arguments, and the workers, which spin between jobs, call it too with queues of their own. Each thread
+has a run of consecutive tasks, so that it meets the same images in layer after layer, and then helps with
+the others' runs. The caller's loop ends when all have finished.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+from minicaffe.backends.cpu.compiler import kernel
+from minicaffe.backends.cpu.simd import INT32, INT64, ON_X86, Emitter, at, emitted
+
+# A team is a table with a row of LINE integers for the job, and then one for each thread: its queue.
+LINE = 16
+JOB, JOBS, FUNCTION, ARGUMENTS, TASKS, SIZE, BUSY = *range(6), 8  # JOB is 0 while none is open
+NEXT, END, RANK, SCRATCH, FLOAT_MODE = 0, 1, 8, 9, 10
+SPINS = 30_000  # about a millisecond
+FLUSH_DENORMALS = 0x8040  # which Intel's processors compute a hundred times more slowly
+
+_FIELDS = types.CPointer(types.int64)
+_ENTRY = ir.FunctionType(ir.VoidType(), [INT64, INT64])
+
+
+@intrinsic
+def _fields(_: Any, address: Any) -> Any:
+    return emitted(_FIELDS, (address,), lambda e: e.builder.inttoptr(e.integer(0), INT64.as_pointer()))
+
+
+@intrinsic
+def _add(_: Any, row: Any, field: Any, amount: Any) -> Any:
+    """Add atomically, giving the old value."""
+    return emitted(
+        types.int64,
+        (row, field, amount),
+        lambda e: e.builder.atomic_rmw("add", e.pointer(0, e.integer(1)), e.integer(2), "seq_cst"),
+    )
+
+
+@intrinsic
+def _poll(_: Any, row: Any, field: Any, spins: Any) -> Any:
+    """Read a field that another thread will change. After many tries, let that thread have the core."""
+
+    def emit(e: Emitter) -> Any:
+        if ON_X86:
+            e.call("llvm.x86.sse2.pause", ir.VoidType())
+        if hasattr(os, "sched_yield"):
+            with e.builder.if_then(
+                e.builder.icmp_signed("==", e.builder.srem(e.integer(2), INT64(2048)), INT64(2047))
+            ):
+                e.call("sched_yield", INT32)
+        return e.builder.load_atomic(e.pointer(0, e.integer(1)), "seq_cst", 8)
+
+    return emitted(types.int64, (row, field, spins), emit)
+
+
+@intrinsic
+def _swap_float_mode(_: Any, keep: Any, mode: Any) -> Any:
+    """Set the floating-point control bits to (old & keep | mode), and give the old."""
+
+    def emit(e: Emitter) -> Any:
+        if not ON_X86:
+            return INT64(0)
+        b, slot = e.builder, cgutils.alloca_once(e.builder, INT32)
+        e.call("llvm.x86.sse.stmxcsr", ir.VoidType(), b.bitcast(slot, cgutils.voidptr_t))
+        old = b.zext(b.load(slot), INT64)
+        b.store(b.trunc(b.or_(b.and_(old, e.integer(0)), e.integer(1)), INT32), slot)
+        e.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), b.bitcast(slot, cgutils.voidptr_t))
+        return old
+
+    return emitted(types.int64, (keep, mode), emit)
+
+
+@intrinsic
+def _enter(_: Any, function: Any, arguments: Any, queue: Any) -> Any:
+    def emit(e: Emitter) -> None:
+        e.builder.call(e.builder.inttoptr(e.values[0], _ENTRY.as_pointer()), e.values[1:])
+
+    return emitted(types.void, (function, arguments, queue), emit)
+
+
+def _begin(queue: int, function: int, arguments: int) -> None:
+    own = _fields(queue)
+    own[FLOAT_MODE] = _swap_float_mode(-1, FLUSH_DENORMALS)
+    if own[RANK] == 0:
+        job = at(own, -LINE)
+        for rank in range(job[SIZE]):
+            own[rank * LINE + NEXT] = (rank * job[TASKS] + job[SIZE] - 1) // job[SIZE]
+            own[rank * LINE + END] = ((rank + 1) * job[TASKS] + job[SIZE] - 1) // job[SIZE]
+        job[FUNCTION], job[ARGUMENTS], job[JOBS] = function, arguments, job[JOBS] + 1
+        _add(job, JOB, job[JOBS])
+
+
+def _next(queue: int) -> int:
+    own = _fields(queue)
+    job = at(own, -LINE * (own[RANK] + 1))
+    for step in range(job[SIZE]):
+        run = at(job, LINE * (1 + (own[RANK] + step) % job[SIZE]))
+        task: int = _add(run, NEXT, 1)
+        if task < run[END]:
+            return task
+    if own[RANK] == 0:
+        _add(job, JOB, -job[JOBS])
+        spins = 0
+        while _poll(job, BUSY, spins):
+            spins += 1
+    _swap_float_mode(0, own[FLOAT_MODE])
+    return -1
+
+
+@kernel
+def serve(queue: int) -> None:
+    """Join jobs until none has come for a while."""
+    job = at(_fields(queue), -LINE * (_fields(queue)[RANK] + 1))
+    spins = latest = 0
+    while spins < SPINS:
+        number = _poll(job, JOB, spins)
+        spins += 1
+        if number and number != latest:
+            _add(job, BUSY, 1)
+            if _add(job, JOB, 0) == number:  # still open, and now it cannot end without this thread
+                _enter(job[FUNCTION], job[ARGUMENTS], queue)
+            _add(job, BUSY, -1)
+            spins, latest = 0, number
+
+
+def _entry_point(e: Emitter) -> tuple[Any, Any]:
+    """A function that calls the kernel being compiled with another queue, and the arguments for it."""
+    function = e.builder.function
+    given = e.context.call_conv.get_arguments(function)
+    packed = cgutils.alloca_once_value(e.builder, cgutils.make_anonymous_struct(e.builder, given[1:]))
+    entry = ir.Function(function.module, _ENTRY, f"{function.name}.entry")
+    entry.linkage = "internal"
+    b = ir.IRBuilder(entry.append_basic_block())
+    results = [b.alloca(argument.type.pointee) for argument in function.args[: -len(given)]]
+    rest = cgutils.unpack_tuple(b, b.load(b.inttoptr(entry.args[0], packed.type)))
+    b.call(function, [*results, entry.args[1], *rest])
+    b.ret_void()
+    return e.builder.ptrtoint(entry, INT64), e.builder.ptrtoint(packed, INT64)
+
+
+class _Claims(types.SimpleIteratorType):
+    def __init__(self) -> None:
+        super().__init__("Claims", types.int64)
+
+
+@register_model(_Claims)
+class _ClaimsModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, claims: _Claims) -> None:
+        super().__init__(manager, claims, INT64)
+
+
+@intrinsic
+def claim(_: Any, queue: Any) -> Any:
+    """The tasks that this thread gets. A kernel, whose first argument is `queue`, must use them all, once."""
+
+    def emit(e: Emitter) -> Any:
+        signature = types.void(types.int64, types.int64, types.int64)
+        e.context.compile_internal(e.builder, _begin, signature, [e.values[0], *_entry_point(e)])
+        return e.values[0]
+
+    return emitted(_Claims(), (queue,), emit)
+
+
+@lower_builtin("iternext", _Claims)
+@iternext_impl(RefType.UNTRACKED)
+def _next_claim(context: Any, builder: Any, signature: Any, values: Any, result: Any) -> None:
+    task = context.compile_internal(builder, _next, types.int64(types.int64), values)
+    result.set_valid(builder.icmp_signed(">=", task, INT64(0)))
+    result.yield_(task)
+
+
+@intrinsic
+def workspace(_: Any, queue: Any, like: Any) -> Any:
+    """This thread's own memory, with the type of `like`."""
+    kind = types.CPointer(like.dtype)
+
+    def emit(e: Emitter) -> Any:
+        field = e.builder.gep(e.builder.inttoptr(e.values[0], INT64.as_pointer()), [INT64(SCRATCH)])
+        return e.builder.inttoptr(e.builder.load(field), e.context.get_value_type(kind))
+
+    return emitted(kind, (queue, like), emit)
