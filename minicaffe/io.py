@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 from minicaffe.data import datums, images
 from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
 from minicaffe.formats.blobs import array_to_blob, blob_to_array
+from minicaffe.formats.paths import PathLike
 from minicaffe.proto import caffe_pb2
 
 
@@ -48,11 +50,16 @@ def datum_to_array(datum: caffe_pb2.Datum) -> np.ndarray:
     return values.astype(np.uint8 if values.dtype == np.uint8 else np.float64)
 
 
-def load_image(filename: str | os.PathLike[str], color: bool = True) -> np.ndarray:
+def load_image(filename: PathLike | BinaryIO, color: bool = True) -> np.ndarray:
     """An H x W x 3 float32 RGB image in [0, 1], or H x W x 1 without `color`."""
     from PIL import Image
 
-    image = images.load(Path(filename))[::-1].transpose(1, 2, 0) / np.float32(255)
+    pixels = (
+        images.load(Path(filename))
+        if isinstance(filename, str | os.PathLike)
+        else images.decode(filename.read())
+    )
+    image = pixels[::-1].transpose(1, 2, 0) / np.float32(255)
     with Image.open(filename) as file:
         if file.mode.startswith("I;16"):  # the data layers keep 8 bits of these, and pycaffe all 16
             image = np.repeat(np.asarray(file)[..., None] / np.float32(65535), 3, axis=2)

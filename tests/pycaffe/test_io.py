@@ -63,7 +63,8 @@ def test_datum_round_trip(dtype, field, back):
 )
 def test_load_image(tmp_path, pixel, dtype, rgb):
     Image.fromarray(np.array([[pixel] * 3] * 2, dtype)).save(path := tmp_path / "a.png")
-    colour, grey = caffe.io.load_image(path), caffe.io.load_image(str(path), color=False)
+    with open(path, "rb") as file:
+        colour, grey = caffe.io.load_image(file), caffe.io.load_image(str(path), color=False)
     assert (colour.shape, grey.shape, colour.dtype, grey.dtype) == ((2, 3, 3), (2, 3, 1), "f", "f")
     assert_allclose(colour[1, 2], rgb, rtol=1e-6)
     assert_allclose(grey[1, 2], np.dot(rgb, [0.2125, 0.7154, 0.0721]), rtol=1e-6)
