@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from minicaffe import io
+from minicaffe.formats.paths import PathLike
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import TEST
-
-FilePath = str | os.PathLike[str]
 
 
 class ImageModel(Net):
@@ -19,8 +17,8 @@ class ImageModel(Net):
 
     def __init__(
         self,
-        model_file: FilePath,
-        pretrained_file: FilePath,
+        model_file: PathLike,
+        pretrained_file: PathLike,
         mean: np.ndarray | None,
         input_scale: float | None,
         raw_scale: float | None,
@@ -51,8 +49,8 @@ class Classifier(ImageModel):
 
     def __init__(
         self,
-        model_file: FilePath,
-        pretrained_file: FilePath,
+        model_file: PathLike,
+        pretrained_file: PathLike,
         image_dims: Sequence[int] | None = None,
         mean: np.ndarray | None = None,
         input_scale: float | None = None,

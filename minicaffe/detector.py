@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from minicaffe import io
-from minicaffe.classifier import FilePath, ImageModel
+from minicaffe.classifier import ImageModel
+from minicaffe.formats.paths import PathLike
 
 
 class Detector(ImageModel):
@@ -18,8 +19,8 @@ class Detector(ImageModel):
 
     def __init__(
         self,
-        model_file: FilePath,
-        pretrained_file: FilePath,
+        model_file: PathLike,
+        pretrained_file: PathLike,
         mean: np.ndarray | None = None,
         input_scale: float | None = None,
         raw_scale: float | None = None,
@@ -37,7 +38,7 @@ class Detector(ImageModel):
         self.context_pad = context_pad
 
     def detect_windows(
-        self, images_windows: Iterable[tuple[FilePath, Iterable[Any]]]
+        self, images_windows: Iterable[tuple[PathLike, Iterable[Any]]]
     ) -> list[dict[str, Any]]:
         """Score the (ymin, xmin, ymax, xmax) windows of each file."""
         found, crops = [], []
@@ -50,7 +51,7 @@ class Detector(ImageModel):
             detection["prediction"] = scores
         return found
 
-    def detect_selective_search(self, image_fnames: Iterable[FilePath]) -> list[dict[str, Any]]:
+    def detect_selective_search(self, image_fnames: Iterable[PathLike]) -> list[dict[str, Any]]:
         """Score the windows that the MATLAB package `selective_search_ijcv_with_python` proposes."""
         search = importlib.import_module("selective_search_ijcv_with_python")
         paths = [os.path.abspath(name) for name in image_fnames]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 import pydot
 
 from minicaffe.errors import CaffeError, printable, shape_text
-from minicaffe.formats.paths import atomic_write
+from minicaffe.formats.paths import PathLike, atomic_write
 from minicaffe.graph.coordinates import CONVOLUTIONS
 from minicaffe.proto.caffe_pb2 import LayerParameter, NetParameter, PoolingParameter
 
@@ -30,16 +29,16 @@ def render(picture: pydot.Dot, extension: str) -> bytes:
     if not shutil.which("dot"):
         cure = "install the package graphviz with apt, brew or conda; or write a .dot file"
         raise CaffeError("drawing needs Graphviz, whose `dot` program was not found", help=cure)
-    done = subprocess.run(["dot", f"-T{extension.lower()}"], input=text, capture_output=True)
+    done = subprocess.run(["dot", "-T", extension.lower()], input=text, capture_output=True)
     if done.returncode:
-        reason = done.stderr.decode(errors="replace").partition("Use one of")[0].strip()
+        reason = done.stderr.decode(errors="replace").partition("\n")[0].partition("Use one of")[0].strip()
         raise CaffeError(
             f"Graphviz failed: {printable(reason)}", help="name a file ending in .svg, .png or .dot"
         )
     return done.stdout
 
 
-def save(picture: pydot.Dot, path: str | os.PathLike[str]) -> None:
+def save(picture: pydot.Dot, path: PathLike) -> None:
     """Write the picture in the format that the path's extension names."""
     content = render(picture, Path(path).suffix[1:])
     with atomic_write(Path(path)) as file:
@@ -246,7 +245,7 @@ def draw_net(
 
 def draw_net_to_file(
     caffe_net: NetParameter,
-    filename: str | os.PathLike[str],
+    filename: PathLike,
     rankdir: str = "LR",
     phase: int | None = None,
     display_lrm: bool = False,

@@ -77,8 +77,9 @@ def test_formats(tmp_path):
     for name, start in ("a.SVG", b"<?xml"), ("a.raw", b"digraph"):
         draw.draw_net_to_file(MESSAGE, tmp_path / name)
         assert (tmp_path / name).read_bytes().startswith(start)
-    with pytest.raises(caffe.CaffeError, match="ending in .svg"):
-        draw.draw_net_to_file(MESSAGE, tmp_path / "a.nope")
+    for name in "a.nope", "a":
+        with pytest.raises(caffe.CaffeError, match="ending in .svg"):
+            draw.draw_net_to_file(MESSAGE, tmp_path / name)
 
 
 @needs_graphviz

@@ -28,7 +28,9 @@ def kind(node: Node) -> str:
 
 
 def refusal(node: Node) -> CaffeError:
-    cure = "remove it from the net, and do its work outside the model"
+    cure = (
+        "remove it, and do its work outside the model" if node.bottoms else "replace it with an Input layer"
+    )
     return CaffeError(f"a layer of type {node.type} cannot be exported to ONNX", help=cure, field=("type",))
 
 
