@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from minicaffe.backends.ops import Ops
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
-INSTALL = 'with an NVIDIA GPU: pip install "minicaffe[cuda12]", or "minicaffe[cuda13]" from driver 580 on'
+INSTALL = 'an NVIDIA GPU needs: pip install "minicaffe[cuda12]", or "minicaffe[cuda13]" from driver 580 on'
 
 
 @dataclasses.dataclass
@@ -95,7 +95,7 @@ def set_mode_gpu() -> None:
 
 @functools.cache
 def _say_there_is_none() -> None:
-    logger.warning("No GPU is available, so this runs on the CPU. To use one %s", INSTALL)
+    logger.warning("No GPU is available, so this runs on the CPU (%s).", INSTALL)
 
 
 def set_device(device: int | Iterable[int]) -> None:

@@ -33,7 +33,7 @@ def four():
 )
 def test_four_devices_match_one_at_the_summed_batch(four, more, middle):
     results = []
-    for gpu, size in (0, 12), (four, 3):
+    for gpu, size in (0, 12), (four[::-1], 3):
         run = solver(f"{more} test_iter: 1 test_interval: 7", gpu, batch=size, middle=middle)
         run.observers.append(listener := Listener())
         run.step(12)

@@ -18,8 +18,8 @@ from minicaffe.errors import CaffeError
 def configure() -> None:
     """Defaults that yield to the user's own settings. JAX reads them when it first looks for devices."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # the newer name; JAX refuses both at once
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # now only a ceiling
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # the older name; JAX refuses both at once
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")  # now only a ceiling
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         jax.config.update("jax_compilation_cache_dir", os.path.join(home, "minicaffe", "xla"))
