@@ -91,12 +91,12 @@ class _Run:
 
     def train(self) -> None:
         with log.held() as backlog:
+            for note in self.plan.notes:
+                say(note)
             solving.choose_devices(self.plan.solver, self.request.hardware, precision="tf32")
             if choice.rank:
                 self._follow()
                 return
-            for note in self.plan.notes:
-                say(note)
             folder, solver = self._set_up()
         self.stack.enter_context(log.copied_to(folder.file("train.log"), backlog))
         latest = watchers.Latest()
