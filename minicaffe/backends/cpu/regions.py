@@ -11,7 +11,7 @@ from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
 from minicaffe.backends.cpu.simd import LANES, load, select, splat, store
 from minicaffe.backends.cpu.strided import channels_first, pixels
-from minicaffe.backends.cpu.threads import claim
+from minicaffe.backends.cpu.tasks import claim
 from minicaffe.backends.ops import Array, Shape
 
 Bins = tuple[Array, Array, Array]
@@ -60,7 +60,7 @@ def max_pool(x: Array, bins: Bins, top: Shape) -> Array:
 
 
 @kernel
-def _max_pool(queue: Array, _: Array, x: Array, images: Array, rows: Array, columns: Array, y: Array) -> None:
+def _max_pool(queue: int, x: Array, images: Array, rows: Array, columns: Array, y: Array) -> None:
     channels = x.shape[3]
     for region in claim(queue):
         for i, j in np.ndindex(y.shape[1:3]):
