@@ -41,9 +41,7 @@ def verify(net: Net, exported: Exported, trials: list[dict[str, Shape]]) -> list
     for inputs, found in zip(samples, run(exported.model, samples)):
         _set(net, inputs)
         wanted = net.forward(exported.outputs)
-        errors.append(
-            max((difference(found[name], wanted[blob]) for blob, name in exported.outputs.items()), default=0)
-        )
+        errors.append(max(difference(found[name], wanted[blob]) for blob, name in exported.outputs.items()))
     outputs = exported.model.graph.output  # extended for a while, since a copy would double the weights
     hidden = {name for tops in exported.tops for name in tops} - {*trials[0], *exported.outputs.values()}
     outputs.extend(describe(name, None) for name in hidden)
@@ -133,7 +131,7 @@ def sample(graph: Graph, shapes: dict[str, Shape]) -> Arrays:
             elif use == ("Embed", 0):
                 inputs[name] = random.integers(node.spec.embed_param.input_dim, size=shape)
             elif use == ("BatchReindex", 1):
-                inputs[name] = random.integers(node.bottom_shapes[0][0], size=shape)
+                inputs[name] = random.integers(first[0], size=shape)
             elif use in (("LSTM", 1), ("RNN", 1)):
                 inputs[name] = random.random(shape) < 0.8
                 inputs[name][0] = 0  # the model does not remember its last call

@@ -40,9 +40,13 @@ class Sizes:
         return [self._dims.get((blob, axis), size) for axis, size in enumerate(self._shapes[blob])]
 
     def trials(self) -> list[dict[str, Shape]]:
-        """The inputs' declared shapes and, if any can vary, other ones."""
-        other = self._grown(self._growths)
-        return [self._inputs, *([other] if self._growths and self._infer(other) else [])]
+        """The inputs' shapes for a test: at batch 1 if they allow it, and then with each free axis grown."""
+        batches = [axis for axis in self._growths if str(self._dims[axis]).endswith("batch")]
+        shrunk = {(name, axis): 1 - self._inputs[name][axis] for name, axis in batches}
+        if not self._infer(self._grown(shrunk)):
+            shrunk = {}
+        other = self._grown({axis: growth + shrunk.get(axis, 0) for axis, growth in self._growths.items()})
+        return [self._grown(shrunk), *([other] if self._growths and self._infer(other) else [])]
 
     def _free(self, axis: int, word: str) -> None:
         """Let `axis` of each input vary, if it can: alone, or with equally long axes of the later inputs."""
