@@ -74,7 +74,7 @@ class Slot:
             assert self._buffer is not None
             base = np.frombuffer(self._buffer.data, self.dtype)  # NumPy makes this the base of its views
             self._lease = weakref.ref(base)
-        self._lent = True
+        self._lent, self.version = True, next(_clock)
         return base[: math.prod(self.shape)].reshape(self.shape)
 
     def write(self, values: Any) -> None:
@@ -83,7 +83,7 @@ class Slot:
             self._claim_buffer()
         assert self._host is not None
         self._host[...] = values
-        self._make, self._lent = None, True
+        self._make, self._lent, self.version = None, True, next(_clock)
         if self._value is not self._host:
             self._value = None
 
@@ -123,6 +123,11 @@ class Slot:
             self._lent = True
         else:
             self._buffer = None
+
+    def refresh(self, ops: Ops, value: Array) -> None:
+        """Like `set`, for a `value` that may be the one held, written anew."""
+        if value is not self._value or self._host is not None:
+            self.set(ops, value)
 
     def defer(self, ops: Ops | None, make: Callable[[], Array], shape: Shape) -> None:
         """Hold what `make` gives, and call it only if someone looks. With no `ops`, it gives a host array."""

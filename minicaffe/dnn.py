@@ -71,9 +71,7 @@ class Net:
         self._inputs: dict[str, np.ndarray] = {}
         self._nanoseconds = 0
         self._nodes = net.graph.nodes
-        self._writers = {
-            top: index for index, node in enumerate(self._nodes) for top in node.tops
-        }  # the last
+        self.writers = {top: index for index, node in enumerate(self._nodes) for top in node.tops}  # the last
         self._indices: dict[str, int] = {}  # where each of OpenCV's layers is in `net`
         for index, node in enumerate(self._nodes):
             if node.type != "Input" and not (node.type == "Split" and node.name.endswith("_split")):
@@ -116,11 +114,11 @@ class Net:
         if name in self._indices:
             node = self._nodes[self._indices[name]]
             return node.index, (node.tops or node.bottoms)[0]  # in OpenCV, Silence passes its bottom on
-        if name not in self._writers:
+        if name not in self.writers:
             raise CaffeError(
                 f"no layer gives an output {quoted(name)}", help=did_you_mean(name, self._indices)
             )
-        return self._writers[name], name
+        return self.writers[name], name
 
     def _result(self, index: int, blob: str) -> np.ndarray:
         values, node = self.net.blobs[blob].data_slot.copy(), self._nodes[index]
@@ -148,7 +146,7 @@ class Net:
         return Layer(name, self.net.layers[self._indices[name]])
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
-        ends = {self._writers[blob] for blob in self.net.outputs}
+        ends = {self.writers[blob] for blob in self.net.outputs}
         return tuple(name for name, i in self._indices.items() if i in ends or not self._nodes[i].tops)
 
     def getUnconnectedOutLayers(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from minicaffe import seeds
 from minicaffe.blob import Blob
 from minicaffe.engine import report
 from minicaffe.engine.engine import Engine, check_param_shapes
-from minicaffe.engine.fusion import Chain
+from minicaffe.engine.fusion import nodes_of
 from minicaffe.engine.parameters import Parameters
 from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
 from minicaffe.formats.document import Document
@@ -226,6 +226,7 @@ class Net:
 
     def reshape(self) -> None:
         """Give every blob the shape that follows from the inputs', without computing."""
+        self._engine.break_routine()
         self.graph.infer({name: self.blobs[name].shape for name in self.inputs})
         for node, blobs in zip(self.graph.nodes, self._parameters.blobs):
             try:
@@ -240,6 +241,7 @@ class Net:
         engine, last = self._engine, len(self.layers) - 1
         seconds = np.zeros((len(self.layers), 2))
         self._before_pass(0, last)
+        engine.break_routine()
         once = self.graph.phase == TRAIN  # as in training, where the weights change between passes
         for _ in range(iterations):
             self.clear_param_diffs()
@@ -250,7 +252,7 @@ class Net:
             with engine.running():
                 for side, (steps, run) in enumerate(passes):
                     for step in steps:
-                        node, began = step.nodes[0] if isinstance(step, Chain) else step, time.perf_counter()
+                        node, began = nodes_of(step)[0], time.perf_counter()
                         run(step, once)
                         engine.finish(node)
                         seconds[node.index, side] += time.perf_counter() - began

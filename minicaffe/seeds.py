@@ -10,9 +10,14 @@ _epoch = 0
 
 def set_random_seed(seed: int) -> None:
     """Make all that follows reproducible: new nets' weights and data order, and every net's dropout masks."""
-    global _generator, _epoch
-    _generator = np.random.default_rng(int(seed) % (1 << 64))
+    global _epoch
+    seed_new_nets(seed)
     _epoch += 1
+
+
+def seed_new_nets(seed: int) -> None:
+    global _generator
+    _generator = np.random.default_rng(int(seed) % (1 << 64))
 
 
 def epoch() -> int:

@@ -72,7 +72,7 @@ class Launch:
             key = ops.key(engine.seed, index, counts[index] - engine.origins[index])
             engine._records[index] = Record(Run(ops, key, counts[index], {}, state), state, [])
             for blob in node.top_ids:
-                engine._writers[blob] = index
+                engine.writers[blob] = index
         self._marks = [
             (address, slot_at(engine, address).identity, _writer(engine, address))
             for address in (*plan.weights, *plan.bottoms, *plan.tops)
@@ -92,7 +92,7 @@ class Launch:
 
 
 def _writer(engine: Engine, address: Address) -> int | None:
-    return engine._writers[address[2]] if address[1] == BLOBS else None
+    return engine.writers[address[2]] if address[1] == BLOBS else None
 
 
 def advance(engine: Engine, plan: Plan, states: dict[int, list[Array]]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from minicaffe import backends, seeds
 from minicaffe.backends.ops import Array, Cache, Ops
 from minicaffe.blob import Blob, Slot
-from minicaffe.engine.fusion import MISSING, Chain, Normalized, find_chains
+from minicaffe.engine.fusion import MISSING, Chain, Normalized, Step, find_chains, nodes_of
 from minicaffe.errors import CaffeError, shape_text
 from minicaffe.graph import Graph, Node
 from minicaffe.graph.node import Version
@@ -22,8 +22,7 @@ from minicaffe.layers.base import Run
 
 if TYPE_CHECKING:
     from minicaffe.engine.compiled import Passes
-
-Step = Node | Chain
+    from minicaffe.engine.repeat import Repeater
 
 
 @dataclasses.dataclass(slots=True)
@@ -69,7 +68,7 @@ class Engine:
         self.seed, self.origins = graph.seed, [0] * len(nodes)  # masks are numbered from the origin
         self._seed_epoch = seeds.epoch()
         self._records: list[Record | None] = [None] * len(nodes)
-        self._writers: list[int | None] = [None] * len(self.blobs)
+        self.writers: list[int | None] = [None] * len(self.blobs)
         self._caches: dict[Step, tuple[list[int], Cache]] = {}
         self._accepted: list[Any] = [None] * len(nodes)
         self._chains = {chain.nodes[0].index: chain for chain in find_chains(graph)}
@@ -91,6 +90,7 @@ class Engine:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         if (ops := backends.current(self.dtype, self.place)) is not self.ops:
+            self.break_routine()
             self.ops, self.states = ops, [state and list(map(ops.asarray, state)) for state in self.states]
         if self._seed_epoch != seeds.epoch():
             self.seed, self.origins, self._seed_epoch = seeds.next_seed(), list(self.counts), seeds.epoch()
@@ -102,6 +102,16 @@ class Engine:
         from minicaffe.engine.compiled import Passes  # it imports JAX
 
         return Passes(self)
+
+    @functools.cached_property
+    def repeater(self) -> Repeater:
+        from minicaffe.engine.repeat import Repeater  # it imports Numba
+
+        return Repeater(self)
+
+    def break_routine(self) -> None:
+        """Note that something other than a whole forward pass has happened."""
+        self.__dict__.pop("repeater", None)
 
     def resume(self, seed: int, origins: list[int], counts: list[int], states: list[Any]) -> None:
         self.seed, self.origins, self.counts, self.states = seed, origins, counts, states
@@ -124,10 +134,16 @@ class Engine:
         with self.running():
             if self.ops.compiles:
                 return self.compiled.forward(start, end, once)
-            return sum((self.forward_step(step, once) for step in self.forward_steps(start, end)), 0.0)
+            if not once and end - start + 1 == len(self.graph.nodes):
+                return self.repeater.forward(self)
+            self.break_routine()
+            return self.forward_range(start, end, once)
+
+    def forward_range(self, start: int, end: int, once: bool = False) -> Array | float:
+        return sum((self.forward_step(step, once) for step in self.forward_steps(start, end)), 0.0)
 
     def forward_step(self, step: Step, once: bool = False) -> Array | float:
-        nodes = step.nodes if isinstance(step, Chain) else [step]
+        nodes = nodes_of(step)
         node = first = nodes[0]
         bottoms = [self.blobs[blob].data_slot.get(self.ops) for blob in first.bottom_ids]
         params = [self._params(node) for node in nodes]
@@ -200,7 +216,7 @@ class Engine:
     def _commit(self, node: Node, record: Record) -> None:
         index = node.index
         self._records[index], self.states[index] = record, record.run.state
-        self.counts[index] += 1
+        self.counts[index] += not node.layer.repeatable  # the same whether or not it was played back
         for place, value in record.run.updates.items():
             slot = self.params[index][place].data_slot
             slot.set(self.ops, value)
@@ -210,7 +226,7 @@ class Engine:
         loss: Array | float = 0.0
         for place, (index, top, weight) in enumerate(zip(node.top_ids, tops, node.loss_weights)):
             blob = self.blobs[index]
-            self._writers[index] = node.index
+            self.writers[index] = node.index
             if top is not None and not (node.type == "Split" and index not in self._overwritten):
                 blob.data_slot.set(self.ops, top)
             if weight:
@@ -235,7 +251,7 @@ class Engine:
 
     def _is_hidden(self, node: Node, place: int) -> bool:
         blob = node.bottom_ids[place]
-        return blob in self._overwritten and self._writers[blob] not in (None, node.sources[place][0])
+        return blob in self._overwritten and self.writers[blob] not in (None, node.sources[place][0])
 
     def _is_fresh(self, node: Node, record: Record) -> bool:
         for place, (slot, identity) in enumerate(zip(self._input_slots(node), record.inputs)):
@@ -303,6 +319,7 @@ class Engine:
 
     def backward(self, start: int, end: int, once: bool = False) -> None:
         """Run nodes `start` down to `end`. With `once`, free what forward saved as soon as it is used."""
+        self.break_routine()
         with self.running():
             if self.ops.compiles:
                 self.compiled.backward(start, end, once)
@@ -311,7 +328,7 @@ class Engine:
                 self.backward_step(step, once)
 
     def backward_step(self, step: Step, once: bool = False) -> None:
-        nodes = step.nodes if isinstance(step, Chain) else [step]
+        nodes = nodes_of(step)
         try:
             if isinstance(step, Normalized):
                 self._backward_chain(step)

@@ -45,6 +45,13 @@ class Chain:
         return result.scaled(*scales[0]) if scales else result
 
 
+Step = Node | Chain
+
+
+def nodes_of(step: Step) -> Sequence[Node]:
+    return step.nodes if isinstance(step, Chain) else [step]
+
+
 class Rectified(Chain):
     """A layer that applies the ReLU as it writes its top. Backward runs the two apart."""
 

@@ -13,8 +13,8 @@ import numpy as np
 from minicaffe.backends.jax.ops import JaxOps, TracingOps, wide
 from minicaffe.backends.ops import Array, Shape
 from minicaffe.blob import Blob, Slot
-from minicaffe.engine.engine import Engine, Step
-from minicaffe.engine.fusion import Chain
+from minicaffe.engine.engine import Engine
+from minicaffe.engine.fusion import Step, nodes_of
 from minicaffe.errors import CaffeError
 from minicaffe.graph import Node
 from minicaffe.layers.base import Run
@@ -213,7 +213,7 @@ class Traced(Engine):
         self._checkers += [node] * (len(self.ops.errors) - len(self._checkers))
 
     def _enter(self, step: Step) -> Node:
-        nodes = step.nodes if isinstance(step, Chain) else [step]
+        nodes = nodes_of(step)
         self.ops.narrow = all(node.type in NARROW_TYPES and not any(node.loss_weights) for node in nodes)
         return nodes[0]
 

@@ -18,7 +18,7 @@ class InnerProduct(Layer):
     W is `num_output` x K, or K x `num_output` with `transpose`.
     """
 
-    absorbs_relu = True
+    absorbs_relu = repeatable = True
 
     def setup(self) -> None:
         self.settings = self.spec.inner_product_param

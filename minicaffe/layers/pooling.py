@@ -39,16 +39,10 @@ class Pool(NamedTuple):
             np.arange(n) * s - p for n, s, p in zip(self.output_size, self.window.stride, self.window.pad)
         ]
 
-    @property
-    def is_global(self) -> bool:
-        return self.window.kernel == self.size and not any(self.window.pad)
-
     def forward(self, run: Run, x: Array, phase: int) -> tuple[Array, Array | None]:
         """The result, and for MAX and STOCHASTIC, each winner's place in its window."""
         if self.method == MAX:
             return run.ops.max_pool(x, self.window, self.output_size)
-        if self.method == AVE and self.is_global:
-            return x.mean(axis=(2, 3), keepdims=True), None
         if self.method == AVE:
             return run.ops.sum_pool(x, self.window, _shares(self)), None
         xp, ones = run.xp, np.ones(self.output_size)
@@ -118,6 +112,7 @@ class Pooling(Pooled):
             raise self.error("pooling_param.stride", "stride must be at least 1, got 0")
         if len(self.spec.top) > 1 and settings.pool != MAX:
             raise self.error("top.1", "only MAX pooling has a second top")
+        self.repeatable = settings.pool != STOCHASTIC and len(self.spec.top) == 1
         self.round_up = settings.ceil_mode and settings.round_mode == PoolingParameter.CEIL
 
     def _pair(self, name: str, short: str) -> Shape:

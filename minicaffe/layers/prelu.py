@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from minicaffe.backends.ops import Array, Shape
+from typing import Any
+
+from minicaffe.backends.ops import Array, Gate, Shape
 from minicaffe.layers.base import Layer, Param, Run
 from minicaffe.layers.checks import need_axes
 from minicaffe.layers.registry import register
@@ -16,6 +18,8 @@ class PReLU(Layer):
     The blob a has one slope for each channel, or one in all if `channel_shared`. It starts at 0.25.
     """
 
+    repeatable = True
+
     def shapes(self, x: Shape) -> Shape:
         need_axes(self, 0, x, 2)
         return x
@@ -26,23 +30,20 @@ class PReLU(Layer):
         return [Param(() if settings.channel_shared else x[1:2], filler)]
 
     def forward(self, run: Run, x: Array, slopes: Array) -> tuple[Array, tuple[Array, Array]]:
-        return _leak(run, x, run.xp.minimum(x, 0), slopes), (x, slopes)
+        def coefficients() -> tuple[Any, ...]:
+            zeros = run.xp.zeros(x.shape[1:2], x.dtype)
+            return 1 - slopes + zeros, slopes + zeros, zeros, Gate(zeros + 1, zeros, 0.0)
+
+        # (1 - a) max(x, 0) + a x, in one pass
+        return run.ops.affine_grad(x, x, *run.cached(f"{x.shape[1]} channels", coefficients)), (x, slopes)
 
     def backward(self, run: Run, saved: tuple[Array, Array], dy: Array) -> list[Array]:
         ops, (x, slopes) = run.ops, saved
-        leaking = dy * (x <= 0)
-        dx = _leak(run, dy, leaking, slopes) if run.needs[0] else None
+        leaking, zeros = dy * (x <= 0), ops.zeros(x.shape[1:2])
+        dx = (
+            ops.affine_grad(leaking, dy, zeros + slopes - 1, zeros + 1, zeros, None) if run.needs[0] else None
+        )
         if not run.needs[1]:
             return [dx]
-        sums = ops.affine_grad_sums(leaking, x, ops.zeros(x.shape[1:2]), None)[1]
+        sums = ops.affine_grad_sums(leaking, x, zeros, None)[1]
         return [dx, sums if slopes.ndim else sums.sum()]
-
-
-def _leak(run: Run, whole: Array, part: Array, slopes: Array) -> Array:
-    """`whole` with its `part` scaled by `slopes`, in one pass."""
-
-    def coefficients() -> tuple[Array, Array, Array]:
-        zeros = run.ops.zeros(whole.shape[1:2])
-        return zeros + slopes - 1, zeros + 1, zeros
-
-    return run.ops.affine_grad(part, whole, *run.cached(f"{whole.shape[1]} channels", coefficients), None)

@@ -56,7 +56,7 @@ class Solver:
         for problem in settings.problems(document):
             raise problem
         if param.random_seed >= 0:
-            seeds.set_random_seed(param.random_seed)
+            seeds.seed_new_nets(param.random_seed)
         self._seed, self._replicas = devices.agreed(seeds.next_seed()), devices.choice.replicas
         self._nets = settings.nets(document, net)
         with devices.as_replica(0):

@@ -110,7 +110,9 @@ def forward(
     elif m := choose_tile(len(x), size, window, inputs, outputs, groups):
         pad, s = window.pad, window.stride[0]
         if s > 1:
-            x, w, pad = _fold(x, pad, _folded_size(size, window), s), _folded_weights(w, s), (0, 0)
+            if "blocks" not in cache:
+                cache["blocks"] = _folded_weights(w, s)
+            x, w, pad = _fold(x, pad, _folded_size(size, window), s), cache["blocks"], (0, 0)
         y = winograd.forward(x, w, pad, size, m, cache, bias, slope)
     else:
         y = direct.forward(x, w, window, size, cache, bias, slope)

@@ -14,8 +14,19 @@ import numpy as np
 from minicaffe.backends import thread_count
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.recording import perform
 from minicaffe.backends.cpu.simd import LANES, at, move, table
-from minicaffe.backends.cpu.strided import Axis, copy, copy_block, encode, head, length, merged, offsets
+from minicaffe.backends.cpu.strided import (
+    Axis,
+    clear,
+    copy,
+    copy_block,
+    encode,
+    head,
+    length,
+    merged,
+    offsets,
+)
 from minicaffe.backends.cpu.tasks import claim, workspace
 from minicaffe.backends.cpu.tile import ROWS, tile
 from minicaffe.backends.ops import Shape
@@ -51,7 +62,7 @@ def pack(b: Matrices) -> Panels:
     target = out.transpose(*range(lead), *range(lead + 1, out.ndim - 1), lead, out.ndim - 1)
     copy(target[..., :whole, :], view[..., : whole * LANES].reshape(*view.shape[:-1], whole, LANES))
     if rest:
-        target[..., whole, :] = 0
+        clear(target[..., whole, :])
         copy(target[..., whole, :rest], view[..., whole * LANES :])
     return Panels(out.reshape(*out.shape[: lead + 1], -1, LANES))
 
@@ -230,7 +241,8 @@ def multiply(
     if not out.size:
         return
     if not a.view.size:
-        out[...] = out if add else 0
+        if not add:
+            clear(out)
         return
     packed = isinstance(b, Panels)
     plan = _plan(
@@ -253,4 +265,4 @@ def multiply(
     )
     threads.run(_multiply, plan.tasks, head(a.view), head(b.view), first, *epilogue)
     if plan.parts > 1:
-        parts.sum(axis=0, out=out)
+        perform(np.add.reduce, parts, 0, None, out)

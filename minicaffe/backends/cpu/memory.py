@@ -49,7 +49,7 @@ class _Lease:
         self.returned.append(self.block)  # takes no lock, since the collector can call this anywhere
 
 
-class _Stock:
+class Stock:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.returned: deque[_Block] = deque()
@@ -73,11 +73,6 @@ class _Stock:
             if self.requests % PATIENCE == 0:
                 self._keep([b for b in self.free if b.last_used > self.requests - PATIENCE])
             return block
-
-    def release(self) -> None:
-        with self.lock:
-            self._collect()
-            self._keep([])
 
     def _collect(self) -> None:
         while self.returned:
@@ -108,15 +103,36 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size < SMALLEST:
         return np.empty(shape, dtype)
-    return np.asarray(_Lease(_stock.take(size), _stock.returned, shape, dtype))
+    stock = source.stock
+    return np.asarray(_Lease(stock.take(size), stock.returned, shape, dtype))
 
 
-def release() -> None:
-    """Give every unused block back to the system."""
-    _stock.release()
+class Alias:
+    """The base of a writable array on the memory of `array`, which holds on to `keep` and nothing else."""
+
+    def __init__(self, array: np.ndarray, keep: object) -> None:
+        self.keep = keep
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
-_stock = _Stock()
+def unleased(array: np.ndarray) -> np.ndarray:
+    """`array`, without stopping the current stock from using its block again."""
+    base: Any = array
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.obj if isinstance(base, memoryview) else base.base
+    if isinstance(base, _Lease) and base.returned is source.stock.returned:
+        return np.asarray(Alias(array, base.block))
+    return array
+
+
+_stock = Stock()
+
+
+class _Source(threading.local):
+    stock = _stock
+
+
+source = _Source()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_stock.lock.acquire, after_in_parent=_stock.lock.release, after_in_child=_stock.lock.release

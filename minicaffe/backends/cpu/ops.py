@@ -11,6 +11,7 @@ import numpy as np
 
 from minicaffe.backends.cpu import convolution, dense, memory, pointwise, update, windows
 from minicaffe.backends.cpu.lrn import lrn
+from minicaffe.backends.cpu.recording import perform
 from minicaffe.backends.cpu.strided import channels_first, contiguous, copy, pixels, zeros
 from minicaffe.backends.ops import Array, Cache, Gate, Key, Ops, Shape, Window
 from minicaffe.backends.rules import Update
@@ -138,7 +139,7 @@ class CpuOps(Ops):
         common, rest = self._split(factors, window, x.shape[1])
         y = windows.weighted_sum(pixels(x), common, window, factors.shape, False)
         if rest is not None:
-            y *= rest
+            perform(np.multiply, y, rest, y)
         return channels_first(y)
 
     def sum_pool_grad(self, dy: Array, window: Window, factors: np.ndarray, size: Shape) -> Array:

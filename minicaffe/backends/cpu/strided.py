@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.recording import perform
 from minicaffe.backends.cpu.simd import INT32, INT64, LANES, Emitter, at, emitted, load, store, table
 from minicaffe.backends.cpu.tasks import claim
 from minicaffe.backends.ops import Shape
@@ -173,20 +174,14 @@ def head(x: np.ndarray) -> np.ndarray:
     """An array that starts where `x` does, and has the one type that kernels are compiled for."""
     first = x[(0,) * (x.ndim - 1)][:1] if x.ndim else x.reshape(1)
     if not first.flags.writeable:  # kernels never write to their inputs, but Numba would compile again
-        first = np.asarray(_Writable(first))
+        first = np.asarray(memory.Alias(first, keep=first))
     return first
-
-
-class _Writable:
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
-        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
 def copy(to: np.ndarray, source: np.ndarray) -> None:
     """`to[...] = source`, for equal shapes."""
     if to.size < 4096 or to.dtype != source.dtype:
-        to[...] = source
+        perform(np.copyto, to, source, "unsafe")
         return
     tasks, axes, sizes = _copy_plan(to.shape, to.strides, source.strides, to.itemsize)
     threads.run(_copy, tasks, head(to), head(source), axes, sizes)
@@ -200,9 +195,14 @@ def contiguous(x: np.ndarray) -> np.ndarray:
     return result
 
 
+def clear(x: np.ndarray) -> None:
+    if x.size:
+        perform(np.ndarray.fill, x, 0)
+
+
 def zeros(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
     result = memory.empty(shape, dtype)
-    result.fill(0)
+    clear(result)
     return result
 
 
@@ -229,7 +229,8 @@ def padded(x: np.ndarray, before: Shape, size: Shape) -> np.ndarray:
     for axis, start in enumerate(before, 1):
         lead = (slice(None),) * axis
         end = min(start + x.shape[axis], size[axis - 1])
-        inside[(*lead, slice(start))] = inside[(*lead, slice(end, None))] = 0
+        clear(inside[(*lead, slice(start))])
+        clear(inside[(*lead, slice(end, None))])
         inside, x = inside[(*lead, slice(start, end))], x[(*lead, slice(max(end - start, 0)))]
     copy(inside, x)
     return result

@@ -10,6 +10,7 @@ import numpy as np
 
 from minicaffe.backends import thread_count
 from minicaffe.backends.cpu.memory import aligned
+from minicaffe.backends.cpu.recording import perform
 from minicaffe.backends.cpu.tasks import LINE, RANK, SCRATCH, SIZE, TASKS, serve
 
 WORKSPACE = 1 << 19  # floats that a kernel may use without asking
@@ -46,7 +47,8 @@ class _Team:
             self.table[1:, SCRATCH] = [memory.ctypes.data for memory in self.workspaces]
             self.room = max(room, WORKSPACE)
         self.job[TASKS] = tasks
-        self.wake()
+        if self.asleep:
+            self.wake()
         function(self.queue, *arguments)
 
     def wake(self) -> None:
@@ -61,6 +63,10 @@ class _Alone(threading.local):
 
 def run(function: Any, tasks: int, *arguments: Any, room: int = WORKSPACE) -> None:
     """Call the kernel `function(queue, *arguments)` on as many threads as help, each with `room` floats."""
+    perform(_launch, function, tasks, room, *arguments)
+
+
+def _launch(function: Any, tasks: int, room: int, *arguments: Any) -> None:
     global _pool
     # A second caller does not wait for the pool: it works alone.
     if tasks > 1 and (size := thread_count()) > 1 and _owner.acquire(False):

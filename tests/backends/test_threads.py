@@ -1,0 +1,93 @@
+"""The thread pool, the memory stock and the kernel cache."""
+
+import hashlib
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import sketch
+from sketch import conv, dense, shaped
+
+import minicaffe
+from minicaffe import backends
+from minicaffe.backends.cpu import memory
+
+LAYERS = f"""
+    in Input > x,label {shaped((16, 3, 24, 24), (16,))}
+    c1 Convolution x > c1 {conv(48, 3)}
+    n1 BatchNorm c1 > c1
+    r1 ReLU c1 > c1
+    c2 Convolution c1 > c2 {conv(64, 3)}
+    d2 Dropout c2 > c2
+    c3 Convolution c2 > c3 {conv(64, 3, "group: 64")}
+    pool Pooling c3 > pool pooling_param {{ kernel_size: 2 stride: 2 }}
+    fc InnerProduct pool > fc {dense(30)}
+    loss SoftmaxWithLoss fc,label > loss"""
+
+
+@pytest.fixture(autouse=True)
+def two_threads(monkeypatch):
+    monkeypatch.setattr(backends, "_threads", 2)
+
+
+def train(solver=None):
+    solver = solver or sketch.solver(LAYERS)
+    sketch.feed(solver.net)
+    solver.step(3)
+    return hashlib.sha256(
+        b"".join(b.data.tobytes() for p in solver.net.params.values() for b in p)
+    ).hexdigest()
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_a_seed_gives_the_same_bits_on_any_number_of_threads(count):
+    wanted = train()
+    minicaffe.set_num_threads(count)
+    assert train() == wanted
+
+
+def test_several_threads_may_train_at_once():
+    wanted, solvers = train(), [sketch.solver(LAYERS) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(train, solvers)) == [wanted] * 4
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_train():
+    wanted, context = train(), multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=lambda: theirs.send(train()), daemon=True)
+    child.start()
+    assert ours.poll(120) and ours.recv() == wanted
+    assert train() == wanted
+
+
+def test_kernels_leave_the_callers_floating_point_mode_alone():
+    train()
+    assert np.float32(1e-38) / np.float32(100) > 0
+
+
+def test_memory_stays_flat_in_training_and_bounded_when_shapes_keep_changing():
+    solver = sketch.solver(LAYERS)
+    train(solver)
+    held = memory.source.stock.held
+    solver.step(30)
+    assert memory.source.stock.held <= held
+    stock = memory.Stock()
+    for size in (int(1.6**power) << 10 for power in range(8, 26)):
+        stock.returned.append(stock.take(size))
+    assert stock.held <= memory.SLACK * size + (32 << 20)
+
+
+def test_a_second_process_compiles_nothing():
+    script = f"import sys; sys.path[:0] = {sys.path}; import sketch; sketch.solver({LAYERS!r}).step(1)"
+    environment = {name: value for name, value in os.environ.items() if name != "GLOG_minloglevel"}
+    for _ in range(2):
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert "Network initialization done" in done.stderr and done.returncode == 0
+    assert "Compiling" not in done.stderr

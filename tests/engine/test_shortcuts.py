@@ -1,0 +1,169 @@
+"""Fused chains, fused updates and repeated passes show what the plain engine shows."""
+
+import numpy as np
+import pytest
+import sketch
+from naive import assert_close
+from sketch import conv, dense, shaped
+
+from minicaffe import TEST, TRAIN
+
+SCALE = 'scale_param { bias_term: true filler { type: "gaussian" } bias_filler { type: "gaussian" } }'
+LAYERS = f"""
+    in Input > x,label {shaped((3, 4, 14, 14), (3,))}
+    c1 Convolution x > c1 {conv(32, 3, "pad: 1")}
+    n1 BatchNorm c1 > c1
+    s1 Scale c1 > c1 {SCALE}
+    r1 ReLU c1 > c1
+    c2 Convolution c1 > c2 {conv(32, 3, "pad: 1 group: 32")}
+    n2 BatchNorm c2 > n2
+    s2 Scale n2 > n2 {SCALE}
+    r2 ReLU n2 > n2 relu_param {{ negative_slope: 0.1 }}
+    c3 Convolution n2 > c3 {conv(32, 5, "pad: 2")}
+    t3 TanH c3 > c3
+    p3 PReLU c3 > c3
+    sum Eltwise c1,c3 > sum
+    r3 ReLU sum > sum
+    s4 Scale sum > s4 {SCALE}
+    r4 ReLU s4 > s4
+    lrn LRN s4 > lrn
+    up Deconvolution lrn > up {conv(8, 1, "stride: 2")}
+    max Pooling up > max pooling_param {{ kernel_size: 3 stride: 2 pad: 1 }}
+    ave Pooling up > ave pooling_param {{ pool: AVE kernel_size: 3 stride: 2 pad: 1 }}
+    both Concat max,ave > both
+    flat Flatten both > flat
+    fc6 InnerProduct flat > fc6 {dense(40)}
+    r6 ReLU fc6 > fc6
+    d6 Dropout fc6 > fc6
+    fc7 InnerProduct fc6 > fc7 {dense(2)}
+    loss SoftmaxWithLoss fc7,label > loss"""
+
+
+def plain(net):
+    """With a callback round every layer, the engine runs them one at a time."""
+    net.before_forward(lambda _: None)
+    net.before_backward(lambda _: None)
+    return net
+
+
+def pair(phase):
+    trained = sketch.net(LAYERS, TRAIN)
+    sketch.feed(trained)
+    trained.forward()  # gathers statistics
+    nets = sketch.net(LAYERS, phase), plain(sketch.net(LAYERS, phase))
+    for net in nets:
+        for name in ("n1", "n2"):
+            for ours, theirs in zip(net.params[name], trained.params[name]):
+                ours.data[...] = theirs.data
+    return nets
+
+
+def assert_alike(net, reference, diffs=True):
+    for name, blob in reference.blobs.items():
+        assert_close(net.blobs[name].data, blob.data)
+        if diffs:
+            assert_close(net.blobs[name].diff, blob.diff)
+    for name, blobs in reference.params.items():
+        if diffs:  # together, since a bias before BatchNorm has only rounding for a gradient
+            found, wanted = (np.concatenate([b.diff.ravel() for b in x]) for x in (net.params[name], blobs))
+            assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("phase", [TRAIN, TEST])
+@pytest.mark.parametrize("split_at", [None, "s1", "r2", "sum"])
+def test_fused_passes(phase, split_at):
+    nets = pair(phase)
+    for net in nets:
+        sketch.feed(net, 1)
+        net.forward()
+        names = list(net._layer_names)
+        net.backward(end=split_at)
+        if split_at:
+            net.backward(start=names[names.index(split_at) - 1])
+    assert_alike(*nets)
+
+
+def test_after_a_step_every_blob_shows_its_value_and_each_parameter_its_update():
+    fast, slow = sketch.solver(LAYERS), sketch.solver(LAYERS)
+    plain(slow.net)
+    slow.add_callback(lambda: None, lambda: slow.net.params["fc6"][0].diff)  # so that it is stored
+    for solver in (fast, slow):
+        sketch.feed(solver.net)
+        solver.step(2)
+    before = fast.net.params["fc6"][0].data.copy()
+    for solver in (fast, slow):
+        solver.step(1)
+    assert_alike(fast.net, slow.net)
+    assert_close(fast.net.params["fc6"][0].diff, before - fast.net.params["fc6"][0].data)
+
+
+def serve(nets, seeds, look=False):
+    for seed in seeds:
+        losses = []
+        for net in nets:
+            sketch.feed(net, seed)
+            losses.append(net.forward()["loss"])
+        assert_close(*losses)
+        if look:
+            assert_alike(*nets, diffs=False)
+
+
+def test_repeated_passes():
+    nets = pair(TEST)
+    serve(nets, range(5))
+    assert nets[0]._engine.repeater._program
+    serve(nets, range(5, 7), look=True)
+    view = nets[0].blobs["sum"].data
+    serve(nets, range(7, 9))
+    assert_close(view, nets[1].blobs["sum"].data)
+    for net in nets:
+        net.backward()
+    assert_alike(*nets)
+
+
+@pytest.mark.parametrize("name, place", [("c1", 0), ("n1", 1), ("s2", 0), ("c3", 0), ("p3", 0), ("fc6", 0)])
+def test_no_stale_weight_is_served(name, place):
+    nets = pair(TEST)
+    serve(nets, range(4))
+    for net in nets:
+        net.params[name][place].data[...] *= 2
+    serve(nets, range(4))
+    views = [net.params[name][place].data for net in nets]
+    serve(nets, range(4))
+    for view in views:
+        view *= 0.25
+    serve(nets, range(2), look=True)
+
+
+def test_repeated_passes_follow_new_shapes_and_shared_weights():
+    nets, other = pair(TEST), sketch.net(LAYERS, TRAIN, seed=2)
+    sketch.feed(other)
+    other.forward()
+    for batch in (3, 1, 5):
+        for net in nets:
+            net.blobs["x"].reshape(batch, 4, 14, 14)
+            net.blobs["label"].reshape(batch)
+        serve(nets, range(4))
+    for net in nets:
+        net.share_with(other)
+    serve(nets, range(2), look=True)
+
+
+def test_repeated_passes_follow_shapes_that_the_data_decides():
+    net = sketch.net(f"""
+        in Input > x,keep {shaped((4, 3), (4,))}
+        filter Filter x,keep > kept
+        relu ReLU kept > y""")
+    x = np.arange(-6.0, 6).reshape(4, 3)
+    for keep in [[1, 0, 1, 0]] * 4 + [[0, 1, 1, 1], [1, 0, 0, 1]]:
+        np.testing.assert_array_equal(
+            net.forward(x=x, keep=keep)["y"], np.maximum(x[np.flatnonzero(keep)], 0)
+        )
+
+
+def test_backward_sees_an_input_that_was_edited_after_forward():
+    net = sketch.net(f"in Input > x {shaped((1, 3))}\n fc InnerProduct x > y {dense(1)}")
+    net.forward(x=[[1, 2, 3]])
+    net.blobs["x"].data[0, 0] = 7
+    net.backward(y=[[2]])
+    assert net.params["fc"][0].diff.tolist() == [[14, 4, 6]]
