@@ -51,12 +51,12 @@ class Engine:
         self.graph, self.params, self.dtype = graph, params, dtype
         nodes = graph.nodes
         writes = Counter(blob for node in nodes for blob in node.top_ids)
-        # Values whose in-place reader passes nothing back, so that the blob's diff is not theirs.
+        # Values whose reader passes nothing back, in blobs whose diff an in-place layer uses as well.
         self._severed = {
             source
             for node in graph.nodes
             for source, blob, needed in zip(node.sources, node.bottom_ids, node.needs)
-            if blob in node.top_ids and not needed
+            if writes[blob] > 1 and not needed
         }
         self._overwritten = {blob for blob, count in writes.items() if count > 1}
         for node in nodes:  # the tops of a Split that works in place cannot show its bottom

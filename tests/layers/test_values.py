@@ -136,3 +136,20 @@ def test_no_gradient_passes_an_in_place_layer_that_stops_it():
     net.forward()
     net.backward()
     assert_array_equal(net.params["p"][0].diff, [[0, 3]])
+
+
+def test_an_in_place_layer_does_not_take_its_last_result_for_a_top_diff():
+    text = """
+        layer { name: "p" type: "Parameter" top: "p" parameter_param { shape { dim: [1, 1, 1] } } }
+        layer { type: "DummyData" top: ["z", "cont"]
+                dummy_data_param { shape [{ dim: [1, 1, 4] }, { dim: [1, 1] }] data_filler { value: 1 } } }
+        layer { type: "LSTMUnit" bottom: ["p", "z", "cont"] top: ["p", "h"] loss_weight: [0, 1] }
+        layer { type: "Threshold" bottom: "p" top: "unused" }"""
+    net, diffs = minicaffe.Net(parse_net(text), minicaffe.TRAIN), []
+    for _ in range(2):
+        net.clear_param_diffs()
+        net.forward()
+        net.backward()
+        diffs.append(net.params["p"][0].diff.item())
+    gate = 1 / (1 + math.exp(-1))
+    assert_allclose(diffs, gate**2 / math.cosh(gate * math.tanh(1)) ** 2, rtol=1e-6)
