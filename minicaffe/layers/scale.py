@@ -96,7 +96,8 @@ class Scale(Spread):
     @staticmethod
     def normalization(run: Run, s: Array, b: Array | None = None) -> Normalization:
         zeros = run.xp.zeros_like(s)
-        return Normalization(zeros, zeros + 1, False, s, zeros if b is None else b)
+        # Copies, because a solver changes the blobs where they lie.
+        return Normalization(zeros, zeros + 1, False, zeros + s, zeros if b is None else zeros + b)
 
     def forward(self, run: Run, x: Array, s: Array, b: Array | None = None) -> tuple[Array, Any]:
         if self.by_channel(x.shape, s.shape) and math.prod(x.shape):
