@@ -39,7 +39,8 @@ def test_a_file_or_script_that_asks_for_a_missing_gpu_is_told_once(no_gpu, lines
 
 def test_a_solver_file_chooses_its_gpu(lines):
     last = len(devices.available()) - 1
-    assert cli.main(["train", solver_file(f"solver_mode: GPU device_id: {last} max_iter: 2")]) == 0
+    file = solver_file(f"solver_mode: GPU device_id: {last} max_iter: 2 test_iter: 1 test_interval: 2")
+    assert cli.main(["train", file]) == 0
     assert f"Using GPUs {last}" in lines and choice.gpu
     assert cli.main(["test", next(Path("runs").iterdir()).as_posix(), "--iterations", "1"]) == 0
     assert not choice.gpu

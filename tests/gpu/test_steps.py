@@ -10,6 +10,7 @@ from small_runs import DROP, NORM, TWICE, Listener, assert_same, everything, sol
 import minicaffe
 from minicaffe.solver.accelerated import AHEAD, Accelerated
 from minicaffe.solver.divergence import Diverged
+from minicaffe.training import watchers
 
 
 @pytest.mark.parametrize(
@@ -194,3 +195,12 @@ def test_bfloat16_is_near_and_keeps_float32_weights_statistics_and_loss():
 
     assert is_short(rough.net.blobs["pool"].data) and not is_short(exact.net.blobs["pool"].data)
     assert not any(is_short(found[name]) for name in ("conv/0", "fc/0", "bn/0", "bn/1", "loss"))
+
+
+def test_autosave_keeps_its_newest_snapshot_though_it_hears_of_steps_late(monkeypatch):
+    monkeypatch.setattr(watchers, "AUTOSAVE_SECONDS", 0)
+    run = solver("display: 5", gpu=0)
+    run.observers.append(watchers.Autosave())
+    run.step(30)
+    assert all(path.exists() for path in run.last_snapshot)
+    assert len(list(Path().glob("run_iter_*.caffemodel"))) <= 2
