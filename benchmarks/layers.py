@@ -1,0 +1,178 @@
+"""Time each kind of layer, forward plus backward, and each solver, beside real Caffe.
+
+    python benchmarks/layers.py CAFFE/bin/python [PATTERN]
+
+It runs itself under each engine's Python, which for Caffe is 3.6.
+"""
+
+import importlib
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+IMAGE, SMALL, ROWS = (16, 67, 57, 57), (1, 19, 13, 13), (256, 1000)
+FILLER = 'weight_filler { type: "gaussian" std: 0.1 }'
+
+
+def conv(settings):
+    return f"convolution_param {{ {settings} {FILLER} }}"
+
+
+ELEMENTWISE = (
+    "ReLU PReLU ELU Sigmoid TanH BNLL AbsVal Exp Log Dropout BatchNorm Scale Bias MVN LRN Softmax Flatten"
+)
+CASES = [  # type, settings, and the bottoms' shapes; a list holds the shape of labels or indices
+    *((kind, "", shape) for kind in ELEMENTWISE.split() for shape in (IMAGE, SMALL)),
+    ("Power", "power_param { power: 1.5 shift: 1 }", IMAGE),
+    ("LRN", "lrn_param { norm_region: WITHIN_CHANNEL }", IMAGE),
+    ("LRN", "lrn_param { beta: 0.6 }", IMAGE),
+    ("Convolution", conv("num_output: 37 kernel_size: 3"), IMAGE),
+    ("Convolution", conv("num_output: 37 kernel_size: 3"), SMALL),
+    ("Convolution", conv("num_output: 3 kernel_size: 3"), IMAGE),
+    ("Convolution", conv("num_output: 1 kernel_size: 5"), (4, 1, 300, 300)),
+    ("Convolution", conv("num_output: 45 kernel_size: 1"), IMAGE),
+    ("Convolution", conv("num_output: 45 kernel_size: 3 stride: 2"), IMAGE),
+    ("Convolution", conv("num_output: 45 kernel_size: 3 dilation: 4 pad: 4"), IMAGE),
+    ("Convolution", conv("num_output: 45 kernel_h: 1 kernel_w: 7 pad_w: 3"), IMAGE),
+    ("Convolution", conv("num_output: 64 kernel_size: 7 stride: 2"), (4, 3, 224, 224)),
+    ("Convolution", conv("num_output: 134 kernel_size: 3 group: 67"), IMAGE),
+    ("Convolution", conv("num_output: 128 kernel_size: 3 group: 32"), (8, 128, 56, 56)),
+    ("Convolution", conv("num_output: 32 kernel_size: 3"), (2, 16, 16, 32, 32)),
+    ("Convolution", conv("num_output: 64 kernel_size: 9"), (256, 20, 100)),
+    ("Convolution", conv("num_output: 1024 kernel_size: 7"), (1, 512, 12, 12)),
+    ("Deconvolution", conv("num_output: 33 kernel_size: 4 stride: 2"), IMAGE),
+    ("Deconvolution", conv("num_output: 3 kernel_size: 4 stride: 2"), (1, 256, 64, 64)),
+    ("Deconvolution", conv("num_output: 21 kernel_size: 64 stride: 32"), (1, 21, 12, 12)),
+    ("Deconvolution", conv("num_output: 21 kernel_size: 16 stride: 8 group: 21"), (1, 21, 50, 50)),
+    ("Deconvolution", conv("num_output: 1 kernel_size: 16 stride: 8"), (1, 1, 60, 60)),
+    ("Im2col", conv("kernel_size: 3"), IMAGE),
+    *(("InnerProduct", f"inner_product_param {{ num_output: {n} {FILLER} }}", x) for n in (7, 999) for x in (ROWS, SMALL)),
+    ("InnerProduct", f"inner_product_param {{ num_output: 999 transpose: true {FILLER} }}", ROWS),
+    *(
+        ("Pooling", f"pooling_param {{ pool: {method} {size} }}", IMAGE)
+        for method in ("MAX", "AVE")
+        for size in ("kernel_size: 3 stride: 2", "kernel_size: 5 pad: 2", "global_pooling: true")
+    ),
+    ("SPP", "spp_param { pyramid_height: 3 }", IMAGE),
+    *(("Eltwise", f"eltwise_param {{ operation: {op} }}", IMAGE, IMAGE) for op in ("SUM", "PROD", "MAX")),
+    ("Scale", "scale_param { axis: 0 }", IMAGE, IMAGE[:2]),
+    ("Concat", "", IMAGE, IMAGE),
+    ("Slice", 'top: "other" slice_param { slice_point: 30 }', IMAGE),
+    ("Crop", "", IMAGE, (16, 67, 40, 40)),
+    ("Tile", "tile_param { tiles: 3 }", IMAGE),
+    ("Reduction", "reduction_param { axis: 1 operation: SUMSQ }", IMAGE),
+    ("SoftmaxWithLoss", "", ROWS, [256]),
+    ("SoftmaxWithLoss", "", (2, 21, 200, 200), [2, 200, 200]),
+    ("HingeLoss", "", ROWS, [256]),
+    ("MultinomialLogisticLoss", "", ROWS, [256]),
+    ("SigmoidCrossEntropyLoss", "", ROWS, list(ROWS)),
+    ("EuclideanLoss", "", IMAGE, IMAGE),
+    ("ContrastiveLoss", "", ROWS, ROWS, [256]),
+    *((kind, f"recurrent_param {{ num_output: {n} {FILLER} }}", (30, batch, n), [30, batch])
+      for kind in ("LSTM", "RNN") for n, batch in ((256, 32), (50, 1))),
+]  # fmt: skip
+FORWARD_ONLY = [
+    ("Accuracy", "", ROWS, [256]),
+    ("ArgMax", "argmax_param { top_k: 5 }", ROWS),
+    ("Threshold", "", IMAGE),
+    ("Embed", "embed_param { num_output: 300 input_dim: 9000 }", [30, 64]),
+]
+SOLVERS = "SGD Nesterov AdaGrad RMSProp AdaDelta Adam".split()
+
+
+def inputs(shapes):
+    return "".join(f'input: "x{i}" input_shape {{ dim: {list(shape)} }}\n' for i, shape in enumerate(shapes))
+
+
+def write(name, text):
+    with open(name, "w") as file:
+        file.write(text)
+    return name
+
+
+def pass_of(caffe, text, shapes, backward):
+    net = caffe.Net(write("net", f"force_backward: {backward}\n" + inputs(shapes) + text), caffe.TRAIN)
+    for i, shape in enumerate(shapes):
+        values = np.random.RandomState(i).randn(*shape)
+        if "Log" in text or "Power" in text:
+            values = np.abs(values)
+        net.blobs[f"x{i}"].data[...] = values > 0.5 if isinstance(shape, list) else values
+    for name in net.outputs:
+        net.blobs[name].diff[...] = 1
+    last = len(net.layers) - 1
+    return lambda: (net._forward(0, last), backward and net._backward(last, 0))
+
+
+def cases(caffe):
+    for case in CASES + FORWARD_ONLY:
+        kind, settings, *shapes = case
+        bottoms = " ".join(f'bottom: "x{i}"' for i in range(len(shapes)))
+        text = f'layer {{ name: "it" type: "{kind}" {bottoms} top: "y" {settings} }}'
+        label = " ".join(
+            [kind, settings.partition("_param")[2].replace(FILLER, "").strip("{ }"), str(shapes[0])]
+        )
+        yield label, lambda t=text, s=shapes, b=case in CASES: pass_of(caffe, t, s, b)
+    dense = 'layer {{ name: "x{1}" type: "InnerProduct" bottom: "x{0}" top: "x{1}" {3} inner_product_param {{ num_output: {2} {4} }} }}\n'
+    deep = "".join(dense.format(i, i + 1, 64, "", FILLER) for i in range(1000))
+    yield "1,000 InnerProduct layers (32, 64)", lambda: pass_of(caffe, deep, [(32, 64)], True)
+    for kind in SOLVERS:
+        write("train", inputs([ROWS]) + dense.format(0, 1, 3000, "loss_weight: 1", FILLER))
+        settings = f'net: "train" type: "{kind}" base_lr: 0.001 lr_policy: "fixed" weight_decay: 0.001'
+        yield (
+            f"{kind} solver, 3 million weights",
+            lambda s=settings: stepper(caffe.get_solver(write("solver", s))),
+        )
+
+
+def stepper(solver):
+    return lambda: solver.step(1)
+
+
+def work(engine, word):
+    """Print each case's name and median time, waiting for a line of input before each."""
+    for label, build in cases(importlib.import_module(engine)):
+        if re.search(word, label):
+            if not sys.stdin.readline():
+                return
+            run, times = build(), []
+            run()
+            while len(times) < 3 or sum(times) < 0.1:
+                start = time.perf_counter()
+                run()
+                times.append(time.perf_counter() - start)
+            print(f"{label}|{statistics.median(times)}", flush=True)
+            del run
+
+
+def main(caffe_python, word=""):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryDirectory() as folder:
+        options.update(cwd=folder, env=dict(environment, GLOG_minloglevel="2"))
+        workers = [
+            subprocess.Popen([python, os.path.abspath(__file__), "--work", engine, word], **options)
+            for python, engine in ((sys.executable, "minicaffe"), (caffe_python, "caffe"))
+        ]
+        print("| case | minicaffe, ms | Caffe, ms | speed-up |\n|---|---|---|---|")
+        while True:
+            replies = []
+            for worker in workers:
+                time.sleep(0.1)  # lets the other's threads stop spinning
+                if worker.poll() is not None:
+                    return
+                print(file=worker.stdin, flush=True)
+                replies.append(worker.stdout.readline().split("|"))
+            if min(map(len, replies)) < 2:
+                return
+            ours, theirs = (1000 * float(seconds) for _, seconds in replies)
+            print(f"| {replies[0][0]} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    work(*sys.argv[2:]) if sys.argv[1:2] == ["--work"] else main(*sys.argv[1:])
