@@ -59,7 +59,7 @@ class EuclideanLoss(Loss):
 
     def forward(self, run: Run, a: Array, b: Array) -> tuple[Array, tuple[Array, Shape]]:
         error = a - run.ops.reshape(b, a.shape)
-        return (error * error).sum() / (2 * _items(a)), (error, b.shape)
+        return run.ops.squared_norm(error) / (2 * _items(a)), (error, b.shape)
 
     def backward(self, run: Run, saved: tuple[Array, Shape], dy: Array) -> list[Array]:
         error, shape = saved

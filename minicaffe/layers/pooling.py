@@ -27,6 +27,7 @@ class Pool(NamedTuple):
     round_up: bool = True
 
     @property
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (a Pool is a plain value)
     def output_size(self) -> Shape:
         lengths = []
         for n, k, s, p in zip(self.size, *self.window[:3]):

@@ -142,9 +142,10 @@ class Tile(Layer):
 
     def forward(self, run: Run, x: Array) -> tuple[Array, tuple[Shape, Shape]]:
         axis = self.spec.tile_param.axis % x.ndim
-        runs = run.ops.reshape(x, (math.prod(x.shape[:axis]), 1, math.prod(x.shape[axis:])))
-        copies = run.xp.repeat(runs, self.tiles, 1)
-        return copies.reshape(self.shapes(x.shape)), (x.shape, copies.shape)
+        copies = (math.prod(x.shape[:axis]), self.tiles, math.prod(x.shape[axis:]))
+        spread = run.xp.broadcast_to(run.ops.reshape(x, (copies[0], 1, copies[2])), copies)
+        flat = run.ops.reshape(spread, (spread.size,))
+        return flat.reshape(self.shapes(x.shape)), (x.shape, copies)
 
     def backward(self, run: Run, saved: tuple[Shape, Shape], dy: Array) -> Array:
         shape, copies = saved

@@ -18,11 +18,10 @@ SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
 
 
 def softmax(ops: Ops, x: Array, axis: int) -> Array:
-    if 1 < x.shape[axis] <= 8 and x.size > 4096:  # NumPy is slow at many short reductions
-        parts = ops.xp.moveaxis(x, axis, 0)
-        peak = ops.xp.stack(list(parts)).max(axis=0)
-        powers = ops.xp.exp(ops.xp.stack([part - peak for part in parts]))
-        return ops.xp.moveaxis(powers / powers.sum(axis=0), 0, axis)
+    if axis % x.ndim and x.shape[axis] <= 64 and x.size > 4096:  # NumPy is slow at many short reductions
+        planes = ops.xp.moveaxis(x, axis, 0)
+        rows = ops.reshape(ops.reshape(planes, (x.size,)), planes.shape)
+        return ops.xp.moveaxis(softmax(ops, rows, 0), 0, axis)
     powers = ops.xp.exp(x - x.max(axis=axis, keepdims=True, initial=-math.inf))
     return powers / powers.sum(axis=axis, keepdims=True)
 

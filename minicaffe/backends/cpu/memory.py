@@ -10,7 +10,7 @@ import math
 import os
 import threading
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,14 +26,13 @@ def aligned(size: int) -> np.ndarray:
     return raw[start : start + size]
 
 
-class _Block:
-    __slots__ = ("address", "last_used", "memory", "size")
+class _Block(NamedTuple):
+    """Blocks sort by size, and then the most recently lent first, which is likeliest to be in the cache."""
 
-    def __init__(self, size: int) -> None:
-        self.memory = aligned(size)
-        self.address = self.memory.ctypes.data
-        self.size = size
-        self.last_used = 0
+    size: int
+    recency: int  # minus the number of the request that last took it
+    address: int
+    memory: np.ndarray
 
 
 class _Lease:
@@ -53,50 +52,43 @@ class Stock:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.returned: deque[_Block] = deque()
-        self.free: list[_Block] = []  # by size, the most recently used first
+        self.free: list[_Block] = []  # sorted
         self.requests = 0
         self.held = self.lent = self.most_lent = 0  # bytes
 
     def take(self, size: int) -> _Block:
         with self.lock:
             self.requests += 1
-            self._collect()
-            index = bisect.bisect_left(self.free, size, key=_size)
+            while self.returned:
+                block = self.returned.popleft()
+                self.lent -= block.size
+                bisect.insort(self.free, block)
+            index = bisect.bisect_left(self.free, (size,))
             if index < len(self.free) and self.free[index].size <= size * SLACK:
-                block = self.free.pop(index)
+                size, _, address, memory = self.free.pop(index)
             else:
                 self._make_room(size)
-                block = _Block(size)
-                self.held += size
-            self.lent += block.size
-            self.most_lent = max(self.most_lent, self.lent)
+                memory = aligned(size)
+                address, self.held = memory.ctypes.data, self.held + size
+            self.lent += size
+            if self.lent > self.most_lent:
+                self.most_lent = self.lent
             if self.requests % PATIENCE == 0:
-                self._keep([b for b in self.free if b.last_used > self.requests - PATIENCE])
-            return block
-
-    def _collect(self) -> None:
-        while self.returned:
-            block = self.returned.popleft()
-            block.last_used = self.requests
-            self.lent -= block.size
-            bisect.insort_left(self.free, block, key=_size)
+                self._keep([block for block in self.free if self.requests + block.recency < PATIENCE])
+            return _Block(size, -self.requests, address, memory)
 
     def _make_room(self, size: int) -> None:
         """When shapes keep changing, drop the stalest blocks, so that the stock stays near the peak need."""
         excess = self.held + size - SLACK * max(self.most_lent, self.lent + size) - (32 << 20)
         if excess > 0:
-            by_age = sorted(self.free, key=lambda block: -block.last_used)
+            by_age = sorted(self.free, key=lambda block: block.recency)
             while excess > 0 and by_age:
                 excess -= by_age.pop().size
-            self._keep(sorted(by_age, key=_size))
+            self._keep(sorted(by_age))
 
     def _keep(self, blocks: list[_Block]) -> None:
         self.free = blocks
-        self.held = self.lent + sum(map(_size, blocks))
-
-
-def _size(block: _Block) -> int:
-    return block.size
+        self.held = self.lent + sum(block.size for block in blocks)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:

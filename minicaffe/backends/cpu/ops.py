@@ -96,7 +96,7 @@ class CpuOps(Ops):
         return dense.matmul(a, b, _vector(bias), slope)
 
     def squared_norm(self, x: Array) -> Array:
-        flat = x.reshape(-1)
+        flat = np.ravel(x, "K")
         whole = len(flat) - len(flat) % pointwise.RUN
         rows, zero = flat[:whole].reshape(-1, pointwise.RUN), np.zeros(pointwise.RUN, self.dtype)
         return pointwise.sums(rows, rows, zero, zero, None)[1].sum() + np.square(flat[whole:]).sum()

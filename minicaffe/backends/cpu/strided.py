@@ -172,8 +172,9 @@ def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[i
 
 def head(x: np.ndarray) -> np.ndarray:
     """An array that starts where `x` does, and has the one type that kernels are compiled for."""
-    first = x[(0,) * (x.ndim - 1)][:1] if x.ndim else x.reshape(1)
-    if not first.flags.writeable:  # kernels never write to their inputs, but Numba would compile again
+    flags = x.flags
+    first = x.ravel() if flags.c_contiguous else x[(0,) * (x.ndim - 1)][:1]
+    if not flags.writeable:  # kernels never write to their inputs, but Numba would compile again
         first = np.asarray(memory.Alias(first, keep=first))
     return first
 
