@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import kernel
+from minicaffe.backends.cpu.compiler import kernel, routine
 from minicaffe.backends.cpu.simd import LANES, at, distance, fma, load, rectify, select, splat, store
 from minicaffe.backends.cpu.strided import head
 from minicaffe.backends.cpu.tasks import claim, workspace
@@ -56,49 +56,59 @@ def _walk(
     return -(-rows // each), (ys, xs, sizes)
 
 
+@routine
+def _list_taps(listed: Any, down: Any, across: Any, image: int, outside: int, sizes: Any) -> int:
+    """For each tap of one group of pixels, write where its weight and its sources start. Gives the length."""
+    height, width, channels, kernel_width = sizes[2], sizes[3], sizes[6], sizes[7]
+    length = 0
+    for i in range(1, down[0] + 1):
+        line = (image * height + down[2 * i + 1]) * width
+        for j in range(1, across[0] + 1):
+            tap = at(across, (GROUP + 1) * j)
+            listed[length] = (down[2 * i] * kernel_width + tap[0]) * channels
+            for p in range(1, GROUP + 1):
+                listed[length + p] = (line + tap[p]) * channels if tap[p] >= 0 else outside
+            length += GROUP + 1
+    return length
+
+
 @kernel
-def _weighted_sum(
-    queue: int,
-    x: Any,
-    y: Any,
-    weights: Any,
-    bias: Any,
-    slope: float,
-    ys: Any,
-    xs: Any,
-    sizes: Any,
-) -> None:
-    scratch = workspace(queue, x)
-    rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
+def _weighted_sum(queue: int, x: Any, y: Any, weights: Any, bias: Any, slope: float, ys: Any, xs: Any, sizes: Any) -> None:
+    rows, each, _, _, out_height, out_width, channels, _ = sizes
+    zeros, listed = workspace(queue, x), at(workspace(queue, ys), channels)
     for c in range(channels):
-        scratch[c] = 0
+        zeros[c] = 0
     for task in claim(queue):
         for row in range(task * each, min(rows, (task + 1) * each)):
             n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
             out = at(y, (n * out_height + down[1]) * out_width * channels)
             for block in range(len(xs)):
-                across = at(xs, block * xs.shape[1] * 5)
+                across = at(xs, block * xs.shape[1] * (GROUP + 1))
+                length = _list_taps(listed, down, across, n, distance(x, zeros), sizes)
                 for c in range(0, channels, LANES):
-                    lanes = channels - c
+                    lanes, source = min(channels - c, LANES), at(x, c)
                     s0 = s1 = s2 = s3 = load(bias, c, lanes) if len(bias) else splat(x, 0)
-                    for i in range(1, down[0] + 1):
-                        line = at(x, (n * height + down[2 * i + 1]) * width * channels + c)
-                        outside = distance(line, scratch)
-                        for j in range(1, across[0] + 1):
-                            tap = at(across, 5 * j)
-                            w = load(weights, (down[2 * i] * kernel_width + tap[0]) * channels + c, lanes)
-                            s0 = fma(w, load(line, tap[1] * channels if tap[1] >= 0 else outside, lanes), s0)
-                            s1 = fma(w, load(line, tap[2] * channels if tap[2] >= 0 else outside, lanes), s1)
-                            s2 = fma(w, load(line, tap[3] * channels if tap[3] >= 0 else outside, lanes), s2)
-                            s3 = fma(w, load(line, tap[4] * channels if tap[4] >= 0 else outside, lanes), s3)
-                    for place, value in ((across[1], s0), (across[2], s1), (across[3], s2), (across[4], s3)):
-                        if place >= 0:
-                            store(
-                                out,
-                                place * channels + c,
-                                lanes,
-                                value if slope == 1 else rectify(value, slope),
-                            )
+                    t = 0
+                    while t < length:
+                        w = load(at(weights, c), listed[t], lanes)
+                        s0 = fma(w, load(source, listed[t + 1], lanes), s0)
+                        s1 = fma(w, load(source, listed[t + 2], lanes), s1)
+                        s2 = fma(w, load(source, listed[t + 3], lanes), s2)
+                        s3 = fma(w, load(source, listed[t + 4], lanes), s3)
+                        t += GROUP + 1
+                    if slope != 1:
+                        s0, s1, s2, s3 = rectify(s0, slope), rectify(s1, slope), rectify(s2, slope), rectify(s3, slope)
+                    store(out, across[1] * channels + c, lanes, s0)
+                    if across[2] >= 0:
+                        store(out, across[2] * channels + c, lanes, s1)
+                    if across[3] >= 0:
+                        store(out, across[3] * channels + c, lanes, s2)
+                    if across[4] >= 0:
+                        store(out, across[4] * channels + c, lanes, s3)
+
+
+def _room(x: np.ndarray, window: Window) -> int:
+    return int(x.shape[-1]) + (GROUP + 1) * window.kernel[0] * window.kernel[1]
 
 
 def weighted_sum(
@@ -116,16 +126,16 @@ def weighted_sum(
         tasks, way = _walk(x, size, window, back, GROUP)
         taps = head(weights)
         epilogue = (taps[:0] if bias is None else bias, 1.0 if slope is None else slope)
-        threads.run(_weighted_sum, tasks, head(x), head(y), taps, *epilogue, *way, room=x.shape[-1] + LANES)
+        threads.run(_weighted_sum, tasks, head(x), head(y), taps, *epilogue, *way, room=_room(x, window))
     return y
 
 
 @kernel
 def _weight_grad(queue: int, x: Any, dy: Any, sums: Any, ys: Any, xs: Any, sizes: Any) -> None:
-    scratch = workspace(queue, x)
-    rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
+    rows, each, _, _, out_height, out_width, channels, _ = sizes
+    zeros, listed = workspace(queue, x), at(workspace(queue, ys), channels)
     for c in range(channels):
-        scratch[c] = 0
+        zeros[c] = 0
     for task in claim(queue):
         dw = at(sums, task * sums.shape[1])
         for c in range(sums.shape[1]):
@@ -134,31 +144,28 @@ def _weight_grad(queue: int, x: Any, dy: Any, sums: Any, ys: Any, xs: Any, sizes
             n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
             out = at(dy, row * out_width * channels)
             for block in range(len(xs)):
-                across = at(xs, block * xs.shape[1] * 5)
+                across = at(xs, block * xs.shape[1] * (GROUP + 1))
+                length = _list_taps(listed, down, across, n, distance(x, zeros), sizes)
                 for c in range(0, channels, LANES):
-                    lanes = channels - c
+                    lanes, source = min(channels - c, LANES), at(x, c)
                     d0 = load(out, across[1] * channels + c, lanes)
-                    d1 = load(out, max(across[2], 0) * channels + c, lanes)
+                    d1 = load(out, max(across[2], 0) * channels + c, lanes)  # if missing, it meets only zeros
                     d2 = load(out, max(across[3], 0) * channels + c, lanes)
                     d3 = load(out, max(across[4], 0) * channels + c, lanes)
-                    for i in range(1, down[0] + 1):
-                        line = at(x, (n * height + down[2 * i + 1]) * width * channels + c)
-                        outside = distance(line, scratch)
-                        for j in range(1, across[0] + 1):
-                            tap = at(across, 5 * j)
-                            place = (down[2 * i] * kernel_width + tap[0]) * channels + c
-                            s = d0 * load(line, tap[1] * channels if tap[1] >= 0 else outside, lanes)
-                            s = fma(d1, load(line, tap[2] * channels if tap[2] >= 0 else outside, lanes), s)
-                            s = fma(d2, load(line, tap[3] * channels if tap[3] >= 0 else outside, lanes), s)
-                            s = fma(d3, load(line, tap[4] * channels if tap[4] >= 0 else outside, lanes), s)
-                            store(dw, place, lanes, load(dw, place, lanes) + s)
+                    t = 0
+                    while t < length:
+                        s = fma(d0, load(source, listed[t + 1], lanes), load(dw, listed[t] + c, lanes))
+                        s = fma(d1, load(source, listed[t + 2], lanes), s)
+                        s = fma(d2, load(source, listed[t + 3], lanes), s)
+                        store(dw, listed[t] + c, lanes, fma(d3, load(source, listed[t + 4], lanes), s))
+                        t += GROUP + 1
 
 
 def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
     channels = x.shape[-1]
     tasks, way = _walk(x, dy.shape[1:3], window, False, GROUP)
     sums = memory.empty((tasks, window.kernel[0] * window.kernel[1] * channels), x.dtype)
-    threads.run(_weight_grad, tasks, head(x), head(dy), sums, *way, room=channels + LANES)
+    threads.run(_weight_grad, tasks, head(x), head(dy), sums, *way, room=_room(x, window))
     total: np.ndarray = sums.sum(axis=0)
     return total.reshape(*window.kernel, channels)
 
