@@ -197,7 +197,9 @@ def _plan(
     assert c_columns == [(n, 1)] and (length(a_batch), length(b_batch)) == (batch, batch)
     assert length(a_rows) == m and b_size == (k, n) and (not packed or length(b_depth) * LANES >= n)
     # Walking down a column of a wide matrix would use a few cache sets and one value of each line.
-    copies_a = abs(a_depth[-1][1]) >= 64 and a_rows[-1][1] == 1 and a_rows[-1][0] >= LANES
+    copies_a = (
+        abs(a_depth[-1][1]) * min(n, 1024) >= BLOCK_FLOATS and a_rows[-1][1] == 1 and a_rows[-1][0] >= LANES
+    )
     parts = 1
     if divisible:  # a small result of long sums, as weight gradients are, is summed in parts
         parts = max(1, min(16 // (batch * -(-m // 192) * -(-n // 256)), k // 512))
@@ -206,6 +208,9 @@ def _plan(
     block_k = even(part_k, 256 if copies_a or not packed else min(MOST_DEPTH, max(512, BLOCK_FLOATS // n)))
     block_n = even(n, min(MOST_COLUMNS, (1 if packed else 2) * BLOCK_FLOATS // block_k), LANES)
     block_m = even(m, MOST_ROWS if copies_a or not packed else 192, STRIP)
+
+    # Each thread keeps to its own images, or else to its own weights: lines move slowly between cores.
+    by_rows = packed and m > n
 
     def tasks() -> int:
         return batch * parts * -(-m // block_m) * -(-n // block_n)
@@ -221,7 +226,6 @@ def _plan(
             block_m = even(m, block_m // 2 + STRIP - 1, STRIP)
         else:
             break
-    by_rows = m > n and not copies_a  # each thread keeps to its own images, or else to its own weights
     panel_step = b[1][b[2]] // itemsize if packed else 0
     sizes = [m, n, k, block_m, block_n, block_k, part_k, batch * m * n, panel_step, copies_a, batch, by_rows]
     axes = encode([a_batch, a_rows, a_depth, b_batch, b_depth, b_columns, c_batch, c_rows])

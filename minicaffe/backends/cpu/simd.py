@@ -82,9 +82,9 @@ class Emitter:
     def math(self, name: str, *vectors: Any) -> Any:
         return self.call(f"llvm.{name}.{_suffix(vectors[0].type)}", vectors[0].type, *vectors)
 
-    def prefetch(self, pointer: Any) -> None:
+    def prefetch(self, pointer: Any, to_write: bool = False) -> None:
         address = self.builder.bitcast(pointer, cgutils.voidptr_t)
-        self.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(int(to_write)), INT32(3), INT32(1))
 
     def _first_lanes(self, count: Any, lanes: int) -> Any:
         numbers = ir.Constant(ir.VectorType(INT32, lanes), list(range(lanes)))
@@ -241,6 +241,17 @@ def move(_: Any, to: Any, source: Any, count: Any) -> Any:
         (to, source, count),
         lambda e: e.store(e.pointer(0), e.load(e.pointer(1), count.literal_value)),
     )
+
+
+@intrinsic(prefer_literal=True)
+def prefetch(_: Any, memory: Any, index: Any, count: Any) -> Any:
+    """Start fetching a constant number of values into the cache. Any address is safe."""
+
+    def emit(e: Emitter) -> None:
+        for line in range(0, count.literal_value, 16):
+            e.prefetch(e.pointer(0, e.builder.add(e.integer(1), INT64(line))))
+
+    return emitted(types.void, (memory, index, count), emit)
 
 
 @intrinsic

@@ -43,7 +43,7 @@ def tile(_: Any, result: Any, left: Any, panel: Any, finish: Any, coming: Any) -
                     b.store(first, slot)
             for target in row_starts(c, c_rows):
                 for line in range(0, lanes, 16):
-                    e.prefetch(b.gep(target, [INT64(line)]))
+                    e.prefetch(b.gep(target, [INT64(line)]), to_write=True)
             starts = row_starts(a, a_rows)
 
             def step(k: Any) -> None:

@@ -13,11 +13,23 @@ import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
-from minicaffe.backends.cpu.simd import LANES, at, distance, fma, load, rectify, select, splat, store
+from minicaffe.backends.cpu.simd import (
+    LANES,
+    at,
+    distance,
+    fma,
+    load,
+    prefetch,
+    rectify,
+    select,
+    splat,
+    store,
+)
 from minicaffe.backends.cpu.strided import head
 from minicaffe.backends.cpu.tasks import claim, workspace
 from minicaffe.backends.ops import Shape, Window
 
+SWEEP = 4 * LANES  # what a group takes from a row at each step, and so fetches of the next row
 GROUP = 4  # pixels that share each load of a weight
 
 
@@ -73,7 +85,9 @@ def _list_taps(listed: Any, down: Any, across: Any, image: int, outside: int, si
 
 
 @kernel
-def _weighted_sum(queue: int, x: Any, y: Any, weights: Any, bias: Any, slope: float, ys: Any, xs: Any, sizes: Any) -> None:
+def _weighted_sum(
+    queue: int, x: Any, y: Any, weights: Any, bias: Any, slope: float, ys: Any, xs: Any, sizes: Any
+) -> None:
     rows, each, _, _, out_height, out_width, channels, _ = sizes
     zeros, listed = workspace(queue, x), at(workspace(queue, ys), channels)
     for c in range(channels):
@@ -82,10 +96,14 @@ def _weighted_sum(queue: int, x: Any, y: Any, weights: Any, bias: Any, slope: fl
         for row in range(task * each, min(rows, (task + 1) * each)):
             n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
             out = at(y, (n * out_height + down[1]) * out_width * channels)
+            coming, swept = at(x, (n * sizes[2] + down[2 * down[0] + 1] + 1) * sizes[3] * channels), 0
             for block in range(len(xs)):
                 across = at(xs, block * xs.shape[1] * (GROUP + 1))
                 length = _list_taps(listed, down, across, n, distance(x, zeros), sizes)
                 for c in range(0, channels, LANES):
+                    prefetch(coming, swept, SWEEP)
+                    prefetch(out, out_width * channels + swept, SWEEP)
+                    swept += SWEEP
                     lanes, source = min(channels - c, LANES), at(x, c)
                     s0 = s1 = s2 = s3 = load(bias, c, lanes) if len(bias) else splat(x, 0)
                     t = 0
@@ -97,7 +115,12 @@ def _weighted_sum(queue: int, x: Any, y: Any, weights: Any, bias: Any, slope: fl
                         s3 = fma(w, load(source, listed[t + 4], lanes), s3)
                         t += GROUP + 1
                     if slope != 1:
-                        s0, s1, s2, s3 = rectify(s0, slope), rectify(s1, slope), rectify(s2, slope), rectify(s3, slope)
+                        s0, s1, s2, s3 = (
+                            rectify(s0, slope),
+                            rectify(s1, slope),
+                            rectify(s2, slope),
+                            rectify(s3, slope),
+                        )
                     store(out, across[1] * channels + c, lanes, s0)
                     if across[2] >= 0:
                         store(out, across[2] * channels + c, lanes, s1)
@@ -143,10 +166,14 @@ def _weight_grad(queue: int, x: Any, dy: Any, sums: Any, ys: Any, xs: Any, sizes
         for row in range(task * each, min(rows, (task + 1) * each)):
             n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
             out = at(dy, row * out_width * channels)
+            coming, swept = at(x, (n * sizes[2] + down[2 * down[0] + 1] + 1) * sizes[3] * channels), 0
             for block in range(len(xs)):
                 across = at(xs, block * xs.shape[1] * (GROUP + 1))
                 length = _list_taps(listed, down, across, n, distance(x, zeros), sizes)
                 for c in range(0, channels, LANES):
+                    prefetch(coming, swept, SWEEP)
+                    prefetch(out, out_width * channels + swept, SWEEP)
+                    swept += SWEEP
                     lanes, source = min(channels - c, LANES), at(x, c)
                     d0 = load(out, across[1] * channels + c, lanes)
                     d1 = load(out, max(across[2], 0) * channels + c, lanes)  # if missing, it meets only zeros

@@ -29,6 +29,7 @@ from minicaffe.backends.ops import Cache, Shape
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
 LINE = 16  # channels transformed at once, and so the fewest that an image may have
+AHEAD = 2 * LINE  # the processor cannot follow so many streams by itself
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
 INPUT, OUTPUT, OUTPUT_GRAD, WEIGHTS, WEIGHT_GRAD = range(5)
 TO_IMAGE = (OUTPUT, WEIGHT_GRAD)
@@ -87,15 +88,19 @@ def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any
 
 @intrinsic(prefer_literal=True)
 def _transform(
-    _: Any, role: Any, m: Any, r: Any, image: Any, places: Any, planes: Any, step: Any, bias: Any, slope: Any
+    _: Any, role: Any, m: Any, r: Any, image: Any, places: Any, planes: Any, steps: Any, bias: Any, slope: Any
 ) -> Any:
-    """M t M' for LINE channels of one tile t, between pixels at `places` and planes `step` apart."""
+    """M t M' for LINE channels of one tile t, between pixels at `places` and the planes.
+
+    `steps` gives how far apart the planes are, and how far ahead to fetch in the image and in the planes.
+    """
     matrix = _matrix(role.literal_value, m.literal_value, r.literal_value)
     to_image = role.literal_value in TO_IMAGE
     rows, columns = matrix.shape
 
     def emit(e: Emitter) -> None:
         b = e.builder
+        step, image_ahead, planes_ahead = cgutils.unpack_tuple(b, e.values[6])
         half_done = cgutils.alloca_once(
             b, ir.VectorType(e.pointer(3).type.pointee, LINE), size=rows * columns
         )
@@ -104,7 +109,11 @@ def _transform(
             return b.add(b.mul(i, INT64(width)), j)
 
         def address(n: Any, in_image: bool) -> Any:
-            return e.pointer(3, b.load(e.pointer(4, n))) if in_image else e.pointer(5, b.mul(n, e.integer(6)))
+            place = e.pointer(3, b.load(e.pointer(4, n))) if in_image else e.pointer(5, b.mul(n, step))
+            e.prefetch(
+                b.gep(place, [image_ahead if in_image else planes_ahead]), to_write=in_image == to_image
+            )
+            return place
 
         with cgutils.for_range(b, INT64(columns)) as loop:
             line = [
@@ -121,7 +130,7 @@ def _transform(
                     value = emit_rectify(e, value, e.splat(e.cast(8, image.dtype), LINE))
                 e.store(address(index(INT64(i), rows, loop.index), to_image), value)
 
-    return emitted(types.void, (role, m, r, image, places, planes, step, bias, slope), emit)
+    return emitted(types.void, (role, m, r, image, places, planes, steps, bias, slope), emit)
 
 
 @functools.cache
@@ -146,7 +155,10 @@ def _transformer(role: int, m: int, r: int) -> Any:
                 for lead in range(0, channels, LINE):
                     c = min(lead, channels - LINE)  # the last vector overlaps the one before
                     start = at(planes, t * tile_step + c)
-                    _transform(role, m, r, at(image, c), places, start, step, at(bias, c), slope)
+                    steps = (step, AHEAD, AHEAD)
+                    if lead + AHEAD >= channels:  # on to the next tile
+                        steps = (step, AHEAD + (m - 1) * channels, AHEAD + tile_step - channels)
+                    _transform(role, m, r, at(image, c), places, start, steps, at(bias, c), slope)
 
     transform.__qualname__ = f"transform_{role}_{m}_{r}"  # Numba names symbols and cache files by it
     return kernel(transform)
