@@ -2,6 +2,9 @@
 
 python benchmarks/cpu.py train --caffe CAFFE/bin/python
 python benchmarks/cpu.py infer alexnet resnet50:4
+python benchmarks/cpu.py infer --peers opencv MODEL/deploy.prototxt
+
+A prototxt is run with the .caffemodel beside it, or else with random weights.
 """
 
 import argparse
@@ -9,6 +12,7 @@ import contextlib
 import json
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -35,31 +39,43 @@ PEERS = {  # for each mode, the module that each engine needs
 SOLVER = 'net: "train.prototxt" base_lr: 0.0001 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005\n'
 
 
-def write_case(folder, draft, batch, train, onnx):
-    """Write what the workers read, and give the FLOPs of one pass by direct convolution."""
-    x = np.random.default_rng(0).standard_normal((batch, *draft.item_shape), np.float32)
-    np.save(folder / "data.npy", x)
-    (folder / "net.json").write_text(draft.to_json(batch))
-    (folder / "solver.prototxt").write_text(SOLVER)
-    (folder / "train.prototxt").write_text(draft.to_prototxt(batch, True))
-    (folder / "deploy.prototxt").write_text(draft.to_prototxt(batch, False))
-    net = minicaffe.Net(folder / "train.prototxt", minicaffe.TRAIN)
+def write_case(folder, case, train):
+    """Write what the workers read, and give the net that they run."""
+    if os.path.exists(case):
+        shutil.copyfile(case, folder / "deploy.prototxt")
+        net = minicaffe.Net(case, minicaffe.TEST)
+        if trained := sorted(Path(case).parent.glob("*.caffemodel")):
+            net.copy_from(trained[0])
+        else:
+            for blob in (blob for blobs in net.params.values() for blob in blobs if not blob.data.any()):
+                blob.data[...] = np.random.default_rng(0).uniform(0, 2 / blob.data[0].size, blob.shape)
+    else:
+        name, _, batch = case.partition(":")
+        draft, batch = NETS[name][0](), int(batch or (NETS[name][1] if train else 1))
+        (folder / "net.json").write_text(draft.to_json(batch))
+        (folder / "solver.prototxt").write_text(SOLVER)
+        (folder / "train.prototxt").write_text(draft.to_prototxt(batch, True))
+        (folder / "deploy.prototxt").write_text(draft.to_prototxt(batch, False))
+        net = minicaffe.Net(folder / "train.prototxt", minicaffe.TRAIN)
+    data = net.blobs[net.inputs[0]].data
+    data[...] = np.random.default_rng(0).standard_normal(data.shape, np.float32)
+    np.save(folder / "data.npy", data)
     if not train:
-        net.forward(data=x, label=np.zeros(batch))  # gives BatchNorm its statistics
+        net.forward()  # in TRAIN, this gives BatchNorm its statistics
         net.save(folder / "weights.caffemodel")
-    if onnx:
-        export = ["export", "deploy.prototxt", "weights.caffemodel", "-o", "model.onnx"]
-        subprocess.run(
-            [sys.executable, "-m", "minicaffe", *export], cwd=folder, check=True, capture_output=True
-        )
-    return sum(
-        2
-        * math.prod(node.top_shapes[0])
-        * math.prod(node.params[0].shape[1:])
-        * (1 + train * sum(node.needs[:2]))
-        for node in net.graph.nodes
-        if node.type in ("Convolution", "InnerProduct")
-    )
+    return net
+
+
+def export(folder):
+    command = [sys.executable, "-m", "minicaffe", "export", "deploy.prototxt", "weights.caffemodel"]
+    subprocess.run([*command, "-o", "model.onnx"], cwd=folder, check=True, capture_output=True)
+
+
+def direct_flops(net, train):
+    """Of one pass, by direct convolution."""
+    products = [node for node in net.graph.nodes if node.type in ("Convolution", "InnerProduct")]
+    forward = [2 * math.prod(node.top_shapes[0]) * math.prod(node.params[0].shape[1:]) for node in products]
+    return sum(flops * (1 + train * sum(node.needs[:2])) for flops, node in zip(forward, products))
 
 
 def measure(pythons, mode, folder, args):
@@ -112,7 +128,7 @@ def main():
     parser.add_argument("--peers", help="only these, separated by commas")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each engine's turn")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     minicaffe.init_log(2)
     train, pythons = args.mode == "train", {"minicaffe": sys.executable}
     for engine, module in PEERS[args.mode].items():
@@ -124,13 +140,15 @@ def main():
     columns = ["net", "batch", *pythons, "speed-up", "share of peak"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for case in args.nets:
-        name, _, batch = case.partition(":")
-        build, usual = NETS[name]
-        batch = int(batch or (usual if train else 1))
         with tempfile.TemporaryDirectory() as folder:
-            flops = write_case(Path(folder), build(), batch, train, "ort" in pythons)
+            net = write_case(Path(folder), case, train)
+            flops, batch = direct_flops(net, train), net.blobs[net.inputs[0]].shape[0]
+            del net
+            if "ort" in pythons:
+                export(folder)
             seconds, memory = measure(pythons, args.mode, folder, args)
         cells = [f"{1000 * seconds[e]:.4g} ({memory[e]:.0f})" if e in seconds else "failed" for e in pythons]
+        name = Path(case).stem.partition(":")[0]
         ours = seconds.pop("minicaffe")
         ratio = min(seconds.values(), default=math.nan) / ours
         print(

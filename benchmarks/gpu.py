@@ -119,9 +119,9 @@ def main():
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for case in args.nets:
         name, _, batch = case.partition(":")
-        build, usual = NETS[name]
+        usual = NETS[name][1]
         with tempfile.TemporaryDirectory() as folder:
-            write_case(Path(folder), build(), int(batch or usual), True, False)
+            write_case(Path(folder), f"{name}:{batch or usual}", True)
             for precision in [args.precision] if args.precision else PRECISIONS:
                 own = measure(sys.executable, "minicaffe", precision, folder, args.seconds)
                 if own is None:

@@ -52,7 +52,8 @@ CASES = [  # type, settings, and the bottoms' shapes; a list holds the shape of 
     ("Deconvolution", conv("num_output: 21 kernel_size: 16 stride: 8 group: 21"), (1, 21, 50, 50)),
     ("Deconvolution", conv("num_output: 1 kernel_size: 16 stride: 8"), (1, 1, 60, 60)),
     ("Im2col", conv("kernel_size: 3"), IMAGE),
-    *(("InnerProduct", f"inner_product_param {{ num_output: {n} {FILLER} }}", x) for n in (7, 999) for x in (ROWS, SMALL)),
+    *(("InnerProduct", f"inner_product_param {{ num_output: {n} {FILLER} }}", shape)
+      for n in (7, 999) for shape in (ROWS, SMALL)),
     ("InnerProduct", f"inner_product_param {{ num_output: 999 transpose: true {FILLER} }}", ROWS),
     *(
         ("Pooling", f"pooling_param {{ pool: {method} {size} }}", IMAGE)
@@ -83,7 +84,12 @@ FORWARD_ONLY = [
     ("Threshold", "", IMAGE),
     ("Embed", "embed_param { num_output: 300 input_dim: 9000 }", [30, 64]),
 ]
-SOLVERS = "SGD Nesterov AdaGrad RMSProp AdaDelta Adam".split()
+SOLVERS = ["SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"]
+
+
+def dense(index, outputs, more=""):
+    wiring = f'name: "x{index + 1}" type: "InnerProduct" bottom: "x{index}" top: "x{index + 1}" {more}'
+    return f"layer {{ {wiring} inner_product_param {{ num_output: {outputs} {FILLER} }} }}\n"
 
 
 def inputs(shapes):
@@ -118,11 +124,10 @@ def cases(caffe):
             [kind, settings.partition("_param")[2].replace(FILLER, "").strip("{ }"), str(shapes[0])]
         )
         yield label, lambda t=text, s=shapes, b=case in CASES: pass_of(caffe, t, s, b)
-    dense = 'layer {{ name: "x{1}" type: "InnerProduct" bottom: "x{0}" top: "x{1}" {3} inner_product_param {{ num_output: {2} {4} }} }}\n'
-    deep = "".join(dense.format(i, i + 1, 64, "", FILLER) for i in range(1000))
+    deep = "".join(dense(i, 64) for i in range(1000))
     yield "1,000 InnerProduct layers (32, 64)", lambda: pass_of(caffe, deep, [(32, 64)], True)
     for kind in SOLVERS:
-        write("train", inputs([ROWS]) + dense.format(0, 1, 3000, "loss_weight: 1", FILLER))
+        write("train", inputs([ROWS]) + dense(0, 3000, "loss_weight: 1"))
         settings = f'net: "train" type: "{kind}" base_lr: 0.001 lr_policy: "fixed" weight_decay: 0.001'
         yield (
             f"{kind} solver, 3 million weights",

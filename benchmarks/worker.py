@@ -16,7 +16,8 @@ def pycaffe(engine, train, x, threads):
     caffe = importlib.import_module(engine)
     if not train:
         net = caffe.Net("deploy.prototxt", caffe.TEST, weights="weights.caffemodel")
-        return lambda: net.forward(data=x)
+        inputs = {net.inputs[0]: x}
+        return lambda: net.forward(**inputs)
     solver = caffe.get_solver("solver.prototxt")
     solver.net.blobs["data"].data[...] = x
     solver.net.blobs["label"].data[...] = np.arange(len(x)) % 10
@@ -58,7 +59,8 @@ def onnx_runtime(engine, train, x, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession("model.onnx", options)
-    return lambda: session.run(None, {"data": x})
+    inputs = {session.get_inputs()[0].name: x}
+    return lambda: session.run(None, inputs)
 
 
 def opencv(engine, train, x, threads):

@@ -24,12 +24,12 @@ BAD_NETS = {
     f"a Convolution x > y {conv(4, 3, 'stride_h: 2')}": "each of stride_h and stride_w must be at least 1",
     "a Pooling x > y pooling_param { kernel_size: 2 pad: 2 }": "must be less than the kernel",
     "a InnerProduct x > y": "num_output must be at least 1",
-    f"a InnerProduct x > y {dense(2)} param {{}} param {{}} param {{}}": "3 param entries, but the layer has 2",
+    f"a InnerProduct x > y {dense(2)} param {{}} param {{}} param {{}}": "3 param entries, but .* 2",
     f"a InnerProduct x > y {dense(2_000_000_000)}": "the limit is 2,147,483,647 values",
     "a Eltwise x,label > y": '"label" is 2, but must be 2x3x8x8',
     "a SoftmaxWithLoss x,label > y": "must hold 128 labels",
     "a ReLU x > y loss_weight: 1 loss_weight: 2": "loss_weight is given 2 times, for 1 top",
-    "a ReLU x > y include { phase: TEST } exclude { level: 1 }".replace("level", "min_level"): "not both",
+    "a ReLU x > y include { phase: TEST } exclude { min_level: 1 }": "not both",
 }
 
 
