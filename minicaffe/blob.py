@@ -196,8 +196,9 @@ class Slot:
         assert self._host is not None
         if self.direct:
             return False
-        value = np.asarray(self._value)
-        return np.array_equal(value.flat[:8], self._host.flat[:8]) and np.array_equal(value, self._host)
+        bits = f"u{self.dtype.itemsize}"  # so that NaN equals itself
+        value, host = np.asarray(self._value, self.dtype).view(bits), self._host.view(bits)
+        return np.array_equal(value.flat[:8], host.flat[:8]) and np.array_equal(value, host)
 
 
 def _nothing() -> None:

@@ -34,6 +34,7 @@ class Record:
     inputs: list[int]  # the identity of each
     saved: Any = MISSING
     fused: Any = None  # what its chain saved
+    top: int = 0  # the identity of its last top
     tops: Sequence[Array] = ()  # only of nodes that cannot run again, and that are overwritten in place
 
 
@@ -229,6 +230,7 @@ class Engine:
             self.writers[index] = node.index
             if top is not None and not (node.type == "Split" and index not in self._overwritten):
                 blob.data_slot.set(self.ops, top)
+            record.top = blob.data_slot.identity
             if weight:
                 loss = loss + (blob.data_slot.get(self.ops) * self._loss_weight(node, place)).sum()
         if node.layer.on_host and not self._overwritten.isdisjoint(node.top_ids):
@@ -315,7 +317,19 @@ class Engine:
                 node.runs_backward and (node.needs[0] or record is first) and self._is_fresh(node, record)
             ):
                 return False
-        return not any(chain.nodes[-1].loss_weights)
+        last = chain.nodes[-1]
+        return not any(last.loss_weights) and self._edited_top(last) is None
+
+    def _edited_top(self, node: Node) -> Array | None:
+        """The top of a layer that `saves_top`, if a caller has written to it since, as to mask units."""
+        record = self._records[node.index]
+        if not (record and node.layer.saves_top and self.writers[node.top_ids[0]] == node.index):
+            return None
+        slot = self.blobs[node.top_ids[0]].data_slot
+        if slot.is_lent:
+            slot.get(self.ops)
+        edited = slot.identity != record.top and slot.shape == node.top_shapes[0]
+        return slot.get(self.ops) if edited else None
 
     def backward(self, start: int, end: int, once: bool = False) -> None:
         """Run nodes `start` down to `end`. With `once`, free what forward saved as soon as it is used."""
@@ -356,6 +370,8 @@ class Engine:
         record = self._records[node.index]
         if node.layer.on_host:
             record = record or Record(Run(backends.host(self.dtype), None, 0, {}), None, [], None)
+        elif record and record.run.ops is self.ops and (top := self._edited_top(node)) is not None:
+            record.saved = top
         elif not record or record.saved is MISSING or not self._is_fresh(node, record):
             self.replay(node)
             record = self._records[node.index]

@@ -40,17 +40,20 @@ class Activation(Layer):
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         raise NotImplementedError
 
-    def forward(self, run: Run, x: Array) -> tuple[Array, tuple[Array, Array]]:
+    def forward(self, run: Run, x: Array) -> tuple[Array, Any]:
         y = self.value(run.xp, x)
-        return y, (x, y)
+        return y, y if self.saves_top else (x, y)
 
-    def backward(self, run: Run, saved: tuple[Array, Array], dy: Array) -> Array:
-        return dy * self.derivative(run.xp, *saved)
+    def backward(self, run: Run, saved: Any, dy: Array) -> Array:
+        x, y = (None, saved) if self.saves_top else saved
+        return dy * self.derivative(run.xp, x, y)
 
 
 @register("Sigmoid")
 class Sigmoid(Activation):
     """y = 1 / (1 + exp(-x))."""
+
+    saves_top = True
 
     def value(self, xp: Any, x: Array) -> Array:
         return sigmoid(xp, x)
@@ -62,6 +65,8 @@ class Sigmoid(Activation):
 @register("TanH")
 class TanH(Activation):
     """y = tanh(x)."""
+
+    saves_top = True
 
     def value(self, xp: Any, x: Array) -> Array:
         return xp.tanh(x)

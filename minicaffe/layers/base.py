@@ -73,6 +73,7 @@ class Layer:
     top_fills: Sequence[float] = ()  # what each top holds at first, if not zero
     seeded: ClassVar[bool] = False  # uses `context.seed`, so it is built again when a snapshot is restored
     absorbs_relu: bool = False  # forward takes `slope=`, and applies that ReLU to its one top
+    saves_top: bool = False  # backward needs only the top, and gets it as the blob then holds it
     repeatable: bool = False  # forward has no state or randomness, and reads bottoms only through `ops`
     script: Any = None  # a user's `caffe.Layer`, which makes its own parameter blobs and sizes its own tops
 

@@ -15,6 +15,7 @@ class ReLU(Layer):
 
     def setup(self) -> None:
         self.slope = self.spec.relu_param.negative_slope
+        self.saves_top = self.slope >= 0 and self.spec.bottom == self.spec.top
 
     def forward(self, run: Run, x: Array) -> tuple[Array, Array]:
         y = run.ops.rectify(x, self.slope)

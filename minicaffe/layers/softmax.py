@@ -48,6 +48,8 @@ def normalizer(run: Run, mode: int, outer: int, inner: int, valid_count: Array |
 class Softmax(Layer):
     """y = exp(x) / sum(exp(x)), along `axis`."""
 
+    saves_top = True
+
     def shapes(self, x: Shape) -> Shape:
         self.axis(self.spec.softmax_param.axis, x, "softmax_param.axis")
         return x

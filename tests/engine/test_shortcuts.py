@@ -167,3 +167,34 @@ def test_backward_sees_an_input_that_was_edited_after_forward():
     net.blobs["x"].data[0, 0] = 7
     net.backward(y=[[2]])
     assert net.params["fc"][0].diff.tolist() == [[14, 4, 6]]
+
+
+@pytest.mark.parametrize("bad_pass", range(4))
+def test_one_pass_of_nan_leaves_no_trace(bad_pass):
+    nets = pair(TEST)
+    views = [net.blobs["sum"].data for net in nets]
+    serve(nets, range(bad_pass))
+    nets[0].forward(x=np.full((3, 4, 14, 14), np.nan), label=np.zeros(3))
+    serve(nets, range(3))
+    assert_close(*views)
+
+
+@pytest.mark.parametrize("phase", [TRAIN, TEST])
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "a ReLU h > h",
+        "s Scale h > h \n a ReLU h > h",
+        "t TanH h > h \n s Scale h > h \n a ReLU h > h",
+        "a Sigmoid h > h",
+    ],
+)
+def test_a_unit_zeroed_after_an_in_place_activation_passes_no_gradient(layers, phase):
+    net = sketch.net(f"in Input > x {shaped((1, 3))}\n p Power x > h \n {layers}\n out Power h > y", phase)
+    net.forward(x=[[1, 1, 1]])
+    whole = net.backward(y=[[1, 1, 1]])["x"]
+    net.forward()
+    net.blobs["h"].data[0, 1] = 0
+    net.forward(start="out")
+    assert whole.all()
+    assert_close(net.backward()["x"], whole * [1, 0, 1])
