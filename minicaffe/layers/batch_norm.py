@@ -48,7 +48,7 @@ class Normalization(NamedTuple):
             dbeta, spread = ops.affine_grad_sums(dy, x, self.mean, self.gate)
             dgamma = spread * self.gain
             if self.from_batch:
-                share = self.scale / -max(x.size // x.shape[1], 1)
+                share = self.scale / -max(x.size // max(x.shape[1], 1), 1)
                 tilt = share * dgamma * self.gain
                 offset = share * dbeta - tilt * self.mean
         if for_x:
@@ -107,12 +107,12 @@ class BatchNorm(Layer):
         self, run: Run, x: Array, means: Array, variances: Array, count: Array
     ) -> Normalization:
         xp = run.xp
-        if self.frozen:
+        if self.frozen or not x.size:  # an empty batch, as Filter can give, has no statistics to add
             share = xp.where(count == 0, 0, 1 / xp.where(count == 0, 1, count))
             mean, variance = means * share, variances * share
         else:
             mean, variance = run.ops.moments(x)
-            values = x.size // max(x.shape[1], 1)
+            values = x.size // x.shape[1]
             unbiased = variance * (values / (values - 1) if values > 1 else 1)
             for index, (old, new) in enumerate(((means, mean), (variances, unbiased), (count, 1))):
                 run.updates[index] = self.fraction * old + new

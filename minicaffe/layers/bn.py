@@ -60,7 +60,7 @@ class BN(Layer):
         if self.uses_batch:
             mean, variance = batch = run.ops.moments(x)
             momentum = self.settings.momentum
-            for index, (old, new) in enumerate(zip(stored, batch), 2):
+            for index, (old, new) in enumerate(zip(stored, batch) if x.size else (), 2):
                 run.updates[index] = _as_blob(momentum * old + (1 - momentum) * new)
         else:
             mean, variance = stored or (run.ops.zeros(scale.shape), None)
@@ -73,7 +73,7 @@ class BN(Layer):
         x, mean, inverse, gain = saved
         dshift, centred = run.ops.affine_grad_sums(dy, x, mean, None)
         if self.uses_batch:
-            count = max(x.size // gain.size, 1)
+            count = max(x.size // max(gain.size, 1), 1)
             dmean, dvariance, *_ = *(diff.ravel() for diff in others), 0, 0
             along_x = (2 * dvariance - gain * centred * inverse * inverse) / count
             constant = (dmean - gain * dshift) / count - along_x * mean

@@ -179,7 +179,9 @@ class ConvolutionDepthwise(Convolution):
     """A convolution with one filter for each input channel, whatever `group` and `num_output` say."""
 
     def outputs_and_groups(self, channels: int) -> tuple[int, int]:
-        return channels, max(channels, 1)
+        if not channels:
+            raise self.error("bottom.0", "the bottom has no channels")
+        return channels, channels
 
 
 @register("Deconvolution")

@@ -1,12 +1,13 @@
 """What every layer type promises. A new type needs a row in CASES."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 from layer_nets import run_layer
 
-from minicaffe import backends
+from minicaffe import TEST, CaffeError, backends
 from minicaffe.engine.engine import as_list
 from minicaffe.layers.base import Run
 from minicaffe.layers.registry import layer_class, layer_type_list
@@ -303,3 +304,29 @@ def test_save_and_load(case, tmp_path):
     assert_all_close(trial.tops(loaded), trial.tops(saved), 0)
     loaded.copy_from(path)  # its forward pass has moved any statistics on
     assert_all_close(*([blob.data for blob in net.params.get("layer", ())] for net in (loaded, saved)), 0)
+
+
+@each_case
+def test_repeated_passes_give_what_a_fresh_net_gives(case):
+    trial = Trial(case)
+    net = trial.run(phase=TEST)
+    for _ in range(4):
+        trial.values[: trial.count] = [draw(bottom, trial.rng) for bottom in case.bottoms]
+        for index in range(trial.count):
+            net.blobs[f"x{index}"].data[...] = trial.values[index]
+        net.forward()
+    if net._engine.states[-1] is None:  # a recurrent layer goes on from the pass before
+        fresh = trial.run(phase=TEST)
+        assert_all_close(trial.tops(net) + trial.diffs(net), trial.tops(fresh) + trial.diffs(fresh), 1e-12)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.bottoms])
+def test_an_empty_axis_runs_or_is_refused(name):
+    case, rng = CASES[name], np.random.default_rng(0)
+    full = [draw(bottom, rng) for bottom in case.bottoms]
+    for axis, size in enumerate(full[0].shape):
+        bottoms = [x.take([], axis) if x.shape[axis : axis + 1] == (size,) else x for x in full]
+        with contextlib.suppress(CaffeError):
+            net = run_layer(case.type, case.settings, *bottoms, tops=len(case.tops))
+            net.backward()
+            assert all(np.isfinite(blob.data).all() for blob in net.params.get("layer", ()))

@@ -153,8 +153,9 @@ class CpuOps(Ops):
         self, factors: np.ndarray, window: Window, channels: int
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Pooling's factors as a depthwise kernel, and what is left of them if they vary."""
-        uniform = (factors == factors.flat[0]).all()
-        taps = np.full((*window.kernel, channels), factors.flat[0] if uniform else 1, self.dtype)
+        first = factors.flat[0] if factors.size else 1
+        uniform = (factors == first).all()
+        taps = np.full((*window.kernel, channels), first if uniform else 1, self.dtype)
         return taps, None if uniform else factors.astype(self.dtype)[..., None]
 
     def lrn(self, x: Array, size: int, alpha: float, beta: float, k: float) -> Array:

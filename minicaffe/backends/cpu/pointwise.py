@@ -133,6 +133,8 @@ def sums(
 
 
 def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if not x.size:
+        return np.zeros(x.shape[1], x.dtype), np.zeros(x.shape[1], x.dtype)
     rows = _rows(x)
     flat = rows.reshape(-1, x.shape[1])
     # Summing round a rough mean keeps the variance accurate in one pass.
