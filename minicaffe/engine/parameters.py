@@ -138,9 +138,20 @@ class Parameters:
                 _listing([node.name for node in fresh], 1000),
                 extra=HEADLINE,
             )
+        self._note_absent(source, spare)
+
+    def expect_from(self, other: Parameters, source: str) -> None:
+        """Treat `other`, whose weights this net shares, as its weights file."""
+        ours = {node.name for node in self.graph.nodes}
+        self._note_absent(source, [n.name for n in other.graph.nodes if n.params and n.name not in ours])
+        self._absent = [node for node in self._absent if node.layer.script is None]  # which fills its own
+
+    def _note_absent(self, source: str, spare: list[str]) -> None:
         self._source, self._spare = source, spare
         if self.graph.phase == TEST:
-            self._absent = [node for node in fresh if not starts_as_intended(node)]
+            self._absent = [
+                n for n in self.graph.nodes if not (self._is_supplied(n) or starts_as_intended(n))
+            ]
 
     def _is_supplied(self, node: Node) -> bool:
         return all(id(blob.data_slot) in self._supplied for blob in self.blobs[node.index])
@@ -160,9 +171,9 @@ class Parameters:
         if missing := [node for node in self._absent if start <= node.index <= end]:
             message = f"{self._source} has no weights for {_listing([node.name for node in missing])}"
             alike = [name for node in missing[:8] for name in near_misses(node.name, self._spare)]
-            cure = "name the layers as the file does, or set their weights through net.params"
+            cure = "give the layers the names that they have there, or set their weights through net.params"
             if self._spare:
-                cure += f"; unused in the file: {_listing(list(dict.fromkeys(alike + self._spare)))}"
+                cure += f"; unused there: {_listing(list(dict.fromkeys(alike + self._spare)))}"
             raise self.graph.blame(missing[0], CaffeError(message, help=cure, field=("name",)))
 
     def share(self, other: Parameters) -> None:

@@ -10,7 +10,7 @@ from minicaffe.errors import CaffeError, FieldPath, MissingData, quoted, shape_t
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import resolve
 from minicaffe.graph import Graph
-from minicaffe.graph.params import lacks_filler, zero_weights_warning
+from minicaffe.graph.params import lacks_filler, starts_as_intended, zero_weights_warning
 from minicaffe.inspection.states import describe
 from minicaffe.layers.batch_norm import BatchNorm
 from minicaffe.proto.caffe_pb2 import TRAIN, NetParameter
@@ -79,7 +79,19 @@ def check_solver(solver: Document, findings: Findings) -> None:
     choices = settings.nets(solver, read=read)
     check_nets((c for c in choices if c.document is not unread), findings, bool(solver.message.weights))
     if choices[0].document is not unread:
-        findings.errors += _unshareable([graph for _, graph in findings.graphs])
+        graphs = [graph for _, graph in findings.graphs]
+        findings.errors += _unshareable(graphs)
+        if not solver.message.weights:
+            findings.warnings += _never_trained(graphs)
+
+
+def _never_trained(graphs: Sequence[Graph]) -> Iterable[CaffeError]:
+    trained = {node.name for node in graphs[0].nodes}
+    for graph in graphs[1:]:
+        for node in graph.nodes:
+            if node.params and node.name not in trained and not starts_as_intended(node):
+                message = "the train net has no layer of this name, so the test net has no weights for it"
+                yield graph.blame(node, CaffeError(message, help="give it the same name in both"))
 
 
 def _unshareable(graphs: Sequence[Graph]) -> Iterable[CaffeError]:
@@ -93,5 +105,5 @@ def _unshareable(graphs: Sequence[Graph]) -> Iterable[CaffeError]:
             )
             if here != there:
                 message = f"its blobs are {here} in the test net, but {there} in the train net"
-                cure = f"give {quoted(name)} the same settings and input size in both, or another name in one"
+                cure = f"give {quoted(name)} the same settings and input size in both"
                 yield graph.blame(tested[name], CaffeError(message, help=cure))

@@ -42,6 +42,7 @@ def check_weights(net: Net, iteration: int) -> None:
 def explain_loss(net: Net, iteration: int) -> CaffeError:
     """The error for a loss that is not finite, which names the first layer that was not."""
     engine, nodes = net._engine, net.graph.nodes
+    values: dict[tuple[int, int], Any] = {}
     with engine.running():
         for node in nodes:
             for place, blob in enumerate(engine.params[node.index]):
@@ -49,8 +50,12 @@ def explain_loss(net: Net, iteration: int) -> CaffeError:
                 if node.params[place].learned and not _is_finite(blob.data_slot.peek()):
                     return _error(net, node, f"its blob {place}", iteration)
             for place, (name, index) in enumerate(zip(node.tops, node.top_ids)):
-                top = engine.blobs[index].data_slot.peek()
-                # The blob shows the last of the layers that work in place on it, so run this one alone.
-                if not _is_finite(top) and not _is_finite(engine.replay(node).get((node.index, place), top)):
+                top, version = engine.blobs[index].data_slot.peek(), (node.index, place)
+                if _is_finite(top):
+                    continue
+                # The blob shows the last of the layers that work in place on it, so run them again.
+                for writer in (engine.writers[index] or node.index, node.index):
+                    values = values if version in values else engine.replay(nodes[writer])
+                if not _is_finite(values.get(version, top)):
                     return _error(net, node, f"its top {quoted(name)}", iteration)
     return _error(net, next(node for node in nodes if any(node.loss_weights)), "its weighted loss", iteration)

@@ -62,9 +62,10 @@ class Solver:
         with devices.as_replica(0):
             nets = [Net(*choice, seed=seeds.derive(self._seed, i)) for i, choice in enumerate(self._nets)]
         self.net, *self.test_nets = nets
+        self._share_weights()
         for test_net in self.test_nets:
             test_net._reviewed = True  # its weights are the train net's
-        self._share_weights()
+            test_net._parameters.expect_from(self.net._parameters, "the train net")
         for path in (part.strip() for listed in param.weights for part in listed.split(",") if part.strip()):
             logger.info("Finetuning from %s", path)
             self._load(resolve(path, document.folder))
@@ -145,6 +146,8 @@ class Solver:
         """Train for so many iterations, with the tests, log lines and snapshots that fall due."""
         param, end = self.param, self._iter + iterations
         self._losses, self.stopped_early = deque(maxlen=param.average_loss), False
+        for net in self.test_nets:  # now, and not after hours at the first test
+            net._parameters.require_loaded()
         if param.snapshot > 0:
             self._prepare_snapshots()
         if gpu := self._on_gpu():

@@ -9,6 +9,9 @@ from sketch import conv, dense, shaped
 
 import minicaffe
 from minicaffe import TEST, TRAIN, CaffeError
+from minicaffe.formats.prototxt import parse_solver
+from minicaffe.inspection.check import Findings, check_solver
+from minicaffe.layers.activations import TanH
 
 INPUT = f"in Input > x,label {shaped((2, 3, 8, 8), (2,))}\n"
 LOSS = "\n loss SoftmaxWithLoss y,label > loss"
@@ -81,7 +84,7 @@ def test_a_layer_that_the_weights_lack_cannot_run_in_test_until_it_is_set(weight
     net = sketch.net(two_layers("fc_8"), weights=weights)
     net.forward(end="fc7")
     assert net.params["fc_8"][0].data.any()  # looking is not setting
-    with pytest.raises(CaffeError, match='(?s)has no weights for "fc_8".*unused in the file: "fc8"'):
+    with pytest.raises(CaffeError, match='(?s)has no weights for "fc_8".*unused there: "fc8"'):
         net.forward()
     net.params["fc_8"][0].data[...] = 0
     np.testing.assert_array_equal(net.forward()["y"][0], net.params["fc_8"][1].data)
@@ -215,3 +218,29 @@ def test_a_state_of_another_solver_type_is_refused(tmp_path):
         sketch.solver(two_layers() + LOSS, settings + 'type: "RMSProp"').restore(
             tmp_path / "s_iter_0.solverstate"
         )
+
+
+def test_a_test_layer_that_the_train_net_lacks_is_refused_before_the_first_step():
+    layers = f"""{INPUT} fc InnerProduct x > y {dense(2)} include {{ phase: TRAIN }}
+        fc_test InnerProduct x > y {dense(2)} include {{ phase: TEST }} {LOSS}"""
+    settings = 'base_lr: 0.1 lr_policy: "fixed" test_iter: 1 test_interval: 9 test_initialization: false'
+    solver = sketch.solver(layers, settings)
+    with pytest.raises(CaffeError, match='(?s)train net has no weights for "fc_test".*unused there: "fc"'):
+        solver.step(1)
+    solver.test_nets[0].params["fc_test"][0].data[...] = solver.net.params["fc"][0].data
+    solver.step(1)
+    assert solver.iter == 1
+
+    findings = Findings()
+    check_solver(parse_solver(f"{settings} net_param {{ {sketch.text(layers)} }}"), findings)
+    assert [warning.layer for warning in findings.warnings] == ["fc_test"]
+
+
+def test_divergence_in_a_long_in_place_chain_runs_each_layer_again_only_once(monkeypatch):
+    chain = "".join(f"\n t{i} TanH y > y" for i in range(50))
+    solver = sketch.solver(two_layers() + chain + "\n bad Power y > y power_param { scale: nan }" + LOSS)
+    calls = []
+    monkeypatch.setattr(TanH, "value", lambda self, xp, x: calls.append(self) or xp.tanh(x))
+    with pytest.raises(CaffeError, match='layer "bad": training has diverged'):
+        solver.step(1)
+    assert len(calls) == 100
