@@ -14,9 +14,10 @@ import numpy as np
 from minicaffe import seeds
 from minicaffe.blob import Blob
 from minicaffe.engine import report
-from minicaffe.engine.engine import Engine, check_param_shapes
+from minicaffe.engine.engine import Engine
 from minicaffe.engine.fusion import nodes_of
 from minicaffe.engine.parameters import Parameters
+from minicaffe.engine.stepper import check_param_shapes
 from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike

@@ -16,7 +16,8 @@ import numpy as np
 
 from minicaffe.backends.jax.runtime import explained
 from minicaffe.backends.ops import Array
-from minicaffe.engine.engine import Engine, Record
+from minicaffe.engine.engine import Engine
+from minicaffe.engine.stepper import Record
 from minicaffe.engine.tracing import BLOBS, Address, Inputs, Outcome, Plan, Traced, refusal, slot_at
 from minicaffe.layers.base import Run
 

@@ -8,7 +8,7 @@ import pytest
 from layer_nets import run_layer
 
 from minicaffe import TEST, CaffeError, backends
-from minicaffe.engine.engine import as_list
+from minicaffe.engine.stepper import as_list
 from minicaffe.layers.base import Run
 from minicaffe.layers.registry import layer_class, layer_type_list
 
