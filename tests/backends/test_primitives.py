@@ -6,7 +6,7 @@ import pytest
 from naive import assert_close
 
 from minicaffe.backends import rules
-from minicaffe.backends.cpu import convolution, strided
+from minicaffe.backends.cpu import convolution, strided, winograd
 from minicaffe.backends.cpu.ops import CpuOps
 from minicaffe.backends.ops import Gate, Window
 
@@ -172,3 +172,11 @@ def test_update_kernel_follows_the_rule(rule, fused):
     assert isinstance(gradient, np.ndarray) != fused
     w, change, history = ops.update(settings, w, gradient, history)
     assert_close([w, change, *history], wanted, 1e-5)
+
+
+def test_winograd_gives_the_same_bits_in_stages_as_in_one_kernel(monkeypatch):
+    rng, window = np.random.default_rng(0), Window((3, 3), (1, 1), (1, 1), (1, 1))
+    x, w = normal(rng, 3, 70, 90, 101), rng.standard_normal((48, 70, 3, 3), np.float32)
+    together = ops.convolve(x, w, window, 1, {})
+    monkeypatch.setattr(winograd, "SMALL_WEIGHTS", 0)
+    assert np.array_equal(ops.convolve(x, w, window, 1, {}), together)

@@ -9,24 +9,28 @@ import numpy as np
 
 from minicaffe.backends.cpu import direct, memory, windows, winograd
 from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, padded, pixels
+from minicaffe.backends.cpu.tile import ROWS
+from minicaffe.backends.cpu.toom_cook import LINE
 from minicaffe.backends.ops import Cache, Shape, Window
 
 # Costs, in the time of one multiply-add in a matrix product.
-PER_TRANSFORMED_VALUE = 24
-PER_TRANSFORMED_WEIGHT = 24
-PER_WINOGRAD_CALL = 2e6
+PER_VALUE = 16  # that is transformed or copied
+PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, which goes through memory
+PER_WEIGHT = 24
+PER_WINOGRAD_CALL = 1e6
 TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
 
 
-def _winograd_cost(images: int, size: Shape, m: int, r: int, inputs: int, outputs: int, groups: int) -> float:
-    tiles = images * math.ceil(size[0] / m) * math.ceil(size[1] / m)
-    for_each_tile = inputs * outputs + PER_TRANSFORMED_VALUE * (inputs + outputs)
-    for_each_plane = math.ceil(tiles / 6) * 6 * for_each_tile + PER_TRANSFORMED_WEIGHT * inputs * outputs
-    return groups * (m + r - 1) ** 2 * for_each_plane + PER_WINOGRAD_CALL
-
-
 @functools.lru_cache(maxsize=4096)
-def choose_tile(images: int, size: Shape, window: Window, inputs: int, outputs: int, groups: int) -> int:
+def choose_tile(
+    images: int,
+    size: Shape,
+    window: Window,
+    inputs: int,
+    outputs: int,
+    groups: int,
+    per_value: int = PER_VALUE,
+) -> int:
     """The cheapest Winograd tile for an output of `size`, or 0 if the direct product is cheaper.
 
     At a stride s above 1 the tiles cover the image folded into s x s times as many channels.
@@ -38,16 +42,17 @@ def choose_tile(images: int, size: Shape, window: Window, inputs: int, outputs: 
         or max(window.dilation) > 1
     ):
         return 0
-    k, s = window.kernel[0], window.stride[0]
+    k, s, places = window.kernel[0], window.stride[0], images * math.prod(size)
     r, folded = -(-k // s), inputs * s * s
-    if min(folded, outputs) * groups < winograd.LINE or (s > 1 and (groups > 1 or r < 3)):
+    if min(folded, outputs) * groups < LINE or (s > 1 and (groups > 1 or r < 3)):
         return 0
-    costs = {m: _winograd_cost(images, size, m, r, folded, outputs, groups) for m in TILES.get(r, ())}
-    if s > 1:
-        costs = {
-            m: cost + PER_TRANSFORMED_VALUE * images * math.prod(size) * folded for m, cost in costs.items()
-        }
-    costs[0] = groups * inputs * outputs * k * k * (images * math.prod(size) + PER_TRANSFORMED_WEIGHT)
+    costs: dict[int, float] = {0: groups * inputs * outputs * k * k * (places + PER_WEIGHT)}
+    for m in TILES.get(r, ()):
+        tiles = math.ceil(images * math.ceil(size[0] / m) * math.ceil(size[1] / m) / ROWS) * ROWS
+        plane = (tiles + PER_WEIGHT) * folded * outputs + tiles * per_value * (folded + outputs)
+        costs[m] = (
+            groups * (m + r - 1) ** 2 * plane + PER_WINOGRAD_CALL + (s > 1) * PER_VALUE * places * folded
+        )
     return min(costs, key=costs.__getitem__)
 
 
@@ -149,7 +154,7 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> n
         return np.zeros(shape, x.dtype)
     if _is_depthwise(inputs, outputs, window, groups):
         return contiguous(windows.weight_grad(contiguous(x), dy, window).transpose(2, 0, 1)).reshape(shape)
-    if m := choose_tile(len(x), size, window, inputs, outputs, groups):
+    if m := choose_tile(len(x), size, window, inputs, outputs, groups, PER_GRADIENT_VALUE):
         k, s = window.kernel[0], window.stride[0]
         if s == 1:
             dw = winograd.weight_grad(x, dy, k, window.pad, m, groups)

@@ -35,6 +35,7 @@ STRIP = 2 * ROWS  # the width in which a transposed A is copied
 MOST_ROWS, MOST_DEPTH, MOST_COLUMNS = 384, 1024, 1024  # in one block
 ROW_TABLE = MOST_ROWS + ROWS
 BLOCK_FLOATS = 1 << 16  # of B, which stays in the second-level cache
+UNCUT_DEPTH = 512  # with packed panels, sums this long are never cut into blocks
 TASK_WORK = 1 << 18  # multiplications that are worth a task
 
 A_BATCH, A_ROWS, A_DEPTH, B_BATCH, B_DEPTH, B_COLUMNS, C_BATCH, C_ROWS = map(np.int64, range(8))
@@ -205,7 +206,9 @@ def _plan(
         parts = max(1, min(16 // (batch * -(-m // 192) * -(-n // 256)), k // 512))
     part_k = -(-k // parts)
     parts = -(-k // part_k)
-    block_k = even(part_k, 256 if copies_a or not packed else min(MOST_DEPTH, max(512, BLOCK_FLOATS // n)))
+    block_k = even(
+        part_k, 256 if copies_a or not packed else min(MOST_DEPTH, max(UNCUT_DEPTH, BLOCK_FLOATS // n))
+    )
     block_n = even(n, min(MOST_COLUMNS, (1 if packed else 2) * BLOCK_FLOATS // block_k), LANES)
     block_m = even(m, MOST_ROWS if copies_a or not packed else 192, STRIP)
 

@@ -13,155 +13,101 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
-from numpy.polynomial import polynomial
 
+from minicaffe.backends import thread_count
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.gemm import Matrices, Panels, even, multiply, pack
-from minicaffe.backends.cpu.simd import INT64, LANES, Emitter, at, distance, emit_rectify, emitted, table
+from minicaffe.backends.cpu.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
+from minicaffe.backends.cpu.simd import LANES, at, distance, table
 from minicaffe.backends.cpu.strided import contiguous, head
 from minicaffe.backends.cpu.tasks import claim, workspace
+from minicaffe.backends.cpu.tile import ROWS, tile
+from minicaffe.backends.cpu.toom_cook import (
+    INPUT,
+    LINE,
+    OUTPUT,
+    OUTPUT_GRAD,
+    TO_IMAGE,
+    WEIGHT_GRAD,
+    WEIGHTS,
+    locate,
+    matrix_for,
+    transform,
+)
 from minicaffe.backends.ops import Cache, Shape
 
-POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
-LINE = 16  # channels transformed at once, and so the fewest that an image may have
-AHEAD = 2 * LINE  # the processor cannot follow so many streams by itself
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
-INPUT, OUTPUT, OUTPUT_GRAD, WEIGHTS, WEIGHT_GRAD = range(5)
-TO_IMAGE = (OUTPUT, WEIGHT_GRAD)
-
-
-@functools.cache
-def _matrices(m: int, r: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A', G and B', by the Toom-Cook construction."""
-    points = np.array(POINTS[: m + r - 2], float)
-
-    def powers(count: int) -> np.ndarray:
-        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
-
-    others = [np.delete(points, j) for j in range(len(points))]
-    b = [np.append(polynomial.polyfromroots(roots), 0) for roots in others] + [
-        polynomial.polyfromroots(points)
-    ]
-    scales = [np.prod(point - roots) for point, roots in zip(points, others)] + [1]
-    return powers(m).T, powers(r) / np.array(scales)[:, None], np.array(b)
-
-
-def _matrix(role: int, m: int, r: int) -> np.ndarray:
-    a, g, b = _matrices(m, r)
-    return (b, a, a.T, g, g.T)[role]
-
-
-def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any]:
-    """`matrix` times a column of vectors. Points come in pairs p and -p, so rows share their partial sums."""
-
-    def combine(terms: list[tuple[float, Any]]) -> Any:
-        terms = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
-        total = None
-        for factor, value in terms:
-            constant = ir.Constant(value.type, [float(factor)] * LINE)
-            total = (
-                e.builder.fmul(constant, value)
-                if total is None
-                else e.math("fmuladd", constant, value, total)
-            )
-        return total
-
-    results: list[Any] = []
-    signs = (-1.0) ** np.arange(matrix.shape[1])
-    while (i := len(results)) < len(matrix):
-        terms = list(zip(matrix[i], values))
-        mirrored = [
-            s for s in (1, -1) if i + 1 < len(matrix) and np.allclose(matrix[i + 1], s * signs * matrix[i])
-        ]
-        even, odd = (combine(terms[0::2]), combine(terms[1::2])) if mirrored else (None, None)
-        if even is None or odd is None:
-            results.append(combine(terms))
-        else:
-            results += [e.builder.fadd(even, odd), e.builder.fsub(*(even, odd)[:: mirrored[0]])]
-    return results
-
-
-@intrinsic(prefer_literal=True)
-def _transform(
-    _: Any, role: Any, m: Any, r: Any, image: Any, places: Any, planes: Any, steps: Any, bias: Any, slope: Any
-) -> Any:
-    """M t M' for LINE channels of one tile t, between pixels at `places` and the planes.
-
-    `steps` gives how far apart the planes are, and how far ahead to fetch in the image and in the planes.
-    """
-    matrix = _matrix(role.literal_value, m.literal_value, r.literal_value)
-    to_image = role.literal_value in TO_IMAGE
-    rows, columns = matrix.shape
-
-    def emit(e: Emitter) -> None:
-        b = e.builder
-        step, image_ahead, planes_ahead = cgutils.unpack_tuple(b, e.values[6])
-        half_done = cgutils.alloca_once(
-            b, ir.VectorType(e.pointer(3).type.pointee, LINE), size=rows * columns
-        )
-
-        def index(i: Any, width: int, j: Any) -> Any:
-            return b.add(b.mul(i, INT64(width)), j)
-
-        def address(n: Any, in_image: bool) -> Any:
-            place = e.pointer(3, b.load(e.pointer(4, n))) if in_image else e.pointer(5, b.mul(n, step))
-            e.prefetch(
-                b.gep(place, [image_ahead if in_image else planes_ahead]), to_write=in_image == to_image
-            )
-            return place
-
-        with cgutils.for_range(b, INT64(columns)) as loop:
-            line = [
-                e.load(address(index(loop.index, columns, INT64(j)), not to_image), LINE)
-                for j in range(columns)
-            ]
-            for j, value in enumerate(_emit_product(e, matrix, line)):
-                b.store(value, b.gep(half_done, [index(INT64(j), columns, loop.index)]))
-        with cgutils.for_range(b, INT64(rows)) as loop:
-            line = [b.load(b.gep(half_done, [index(loop.index, columns, INT64(i))])) for i in range(columns)]
-            for i, value in enumerate(_emit_product(e, matrix, line)):
-                if role.literal_value == OUTPUT:
-                    value = b.fadd(value, e.load(e.pointer(7), LINE))
-                    value = emit_rectify(e, value, e.splat(e.cast(8, image.dtype), LINE))
-                e.store(address(index(INT64(i), rows, loop.index), to_image), value)
-
-    return emitted(types.void, (role, m, r, image, places, planes, steps, bias, slope), emit)
+SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read again for every few tiles
 
 
 @functools.cache
 def _transformer(role: int, m: int, r: int) -> Any:
-    side = _matrix(role, m, r).shape[role not in TO_IMAGE]
+    side = matrix_for(role, m, r).shape[role not in TO_IMAGE]
 
-    def transform(queue: int, image: Any, planes: Any, bias: Any, sizes: Any, slope: float) -> None:
-        height, width, channels, pad_y, pad_x, down, across, first, count, each, tile_step, step, flip = sizes
-        places, scratch = table(64), workspace(queue, image)
-        outside = distance(image, scratch)  # pixels past the edge are read from, or written to, here
-        for c in range(channels):
-            scratch[c] = 0
+    def stage(
+        queue: int, image: Any, planes: Any, bias: Any, geometry: Any, sizes: Any, slope: float
+    ) -> None:
+        first, count, each, tile_step, step = sizes
+        places, outside = table(64), workspace(queue, image)
+        for c in range(geometry[2]):
+            outside[c] = 0
         for task in claim(queue):
             for t in range(task * each, min(count, (task + 1) * each)):
-                n, place = divmod(first + t, down * across)
-                top, left = place // across * m - pad_y, place % across * m - pad_x
-                for i in range(side):
-                    for j in range(side):
-                        y, x = (top + side - 1 - i, left + side - 1 - j) if flip else (top + i, left + j)
-                        pixel = ((n * height + y) * width + x) * channels
-                        places[i * side + j] = pixel if 0 <= y < height and 0 <= x < width else outside
-                for lead in range(0, channels, LINE):
-                    c = min(lead, channels - LINE)  # the last vector overlaps the one before
-                    start = at(planes, t * tile_step + c)
-                    steps = (step, AHEAD, AHEAD)
-                    if lead + AHEAD >= channels:  # on to the next tile
-                        steps = (step, AHEAD + (m - 1) * channels, AHEAD + tile_step - channels)
-                    _transform(role, m, r, at(image, c), places, start, steps, at(bias, c), slope)
+                locate(places, first + t, np.int64(side), np.int64(m), geometry, distance(image, outside))
+                pixels, start = (at(image, 0), places, geometry[2]), at(planes, t * tile_step)
+                transform(role, m, r, pixels, (start, step, tile_step), (at(bias, 0), slope))
 
-    transform.__qualname__ = f"transform_{role}_{m}_{r}"  # Numba names symbols and cache files by it
-    return kernel(transform)
+    stage.__qualname__ = f"stage_{role}_{m}_{r}"  # Numba names symbols and cache files by it
+    return kernel(stage)
+
+
+@functools.cache
+def _convolver(m: int, r: int) -> Any:
+    """All three stages for a few tiles at a time, so that these never leave one core's cache."""
+    side = m + r - 1
+
+    def convolve(
+        queue: int, x: Any, y: Any, u: Any, bias: Any, x_is: Any, y_is: Any, sizes: Any, slope: float
+    ) -> None:
+        count, each, groups, group_step, plane_step, panel_step = sizes
+        inputs, outputs = x_is[2], y_is[2]
+        depth, width, planes = inputs // groups, outputs // groups, side * side
+        v_step, p_step = planes * inputs + LINE, planes * outputs + LINE
+        zeros = workspace(queue, x)
+        spare, v = at(zeros, inputs), at(zeros, (inputs + outputs) // LINE * LINE + LINE)
+        products = at(v, each * v_step)
+        places, v_rows, p_rows, depths = table(64), table(ROWS), table(ROWS), table(UNCUT_DEPTH)
+        for c in range(inputs):
+            zeros[c] = 0
+        for c in range(depth):
+            depths[c] = c
+        for task in claim(queue):
+            tiles, finish = min(each, count - task * each), (at(bias, 0), slope)
+            for t in range(tiles):
+                locate(places, task * each + t, np.int64(side), np.int64(m), x_is, distance(x, zeros))
+                transform(
+                    INPUT, m, r, (at(x, 0), places, inputs), (at(v, t * v_step), inputs, v_step), finish
+                )
+            for part in range(planes * groups):
+                weights = at(u, part % groups * group_step + part // groups * plane_step)
+                for i in range(0, tiles, ROWS):
+                    for t in range(ROWS):
+                        v_rows[t], p_rows[t] = min(i + t, tiles - 1) * v_step, min(i + t, tiles - 1) * p_step
+                    for j in range(0, width, LANES):
+                        tile(
+                            (at(products, part * width + j), p_rows, width - j),
+                            (at(v, part * depth), v_rows, depths, depth),
+                            at(weights, j // LANES * panel_step),
+                            (zeros, False, False, 1.0),
+                            (),
+                        )
+            for t in range(tiles):
+                locate(places, task * each + t, np.int64(m), np.int64(m), y_is, distance(y, spare))
+                sums = (at(products, t * p_step), outputs, p_step)
+                transform(OUTPUT, m, r, (at(y, 0), places, outputs), sums, finish)
+
+    convolve.__qualname__ = f"convolve_{m}_{r}"
+    return kernel(convolve)
 
 
 class _Tiling(NamedTuple):
@@ -179,6 +125,9 @@ class _Tiling(NamedTuple):
     @property
     def planes(self) -> int:
         return (self.m + self.r - 1) ** 2
+
+    def geometry(self, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
+        return (*image.shape[1:], *pad, *self.grid, int(flip))
 
     def chunks(self, images: int, channels: int) -> Iterator[range]:
         count = images * self.grid[0] * self.grid[1]
@@ -210,12 +159,12 @@ class _Tiling(NamedTuple):
             planes = self.buffer(count, channels, image.dtype, LINE * (channels >= 256))
         each = threads.rows_per_task(count, self.planes * channels)
         steps = (planes.strides[2] // planes.itemsize, planes.strides[1] // planes.itemsize)
-        sizes = (*image.shape[1:], *pad, *self.grid, tiles.start, count, each, *steps, int(flip))
+        where = (self.geometry(image, pad, flip), (tiles.start, count, each, *steps))
         arguments = (
             pixels,
             head(planes),
             pixels if bias is None else bias,
-            sizes,
+            *where,
             1.0 if slope is None else slope,
         )
         threads.run(_transformer(role, self.m, self.r), -(-count // each), *arguments, room=channels)
@@ -247,6 +196,21 @@ def forward(
     x, y = contiguous(x), memory.empty((len(x), *size, outputs), x.dtype)
     bias = np.zeros(outputs, x.dtype) if bias is None else bias
     tiling = _Tiling.of(size, m, w.shape[1], len(w))
+    u, count = cache[name].view, len(x) * tiling.grid[0] * tiling.grid[1]
+    # Both ways give the same bits, so the thread count may choose between them.
+    if u.nbytes <= SMALL_WEIGHTS and w.shape[-2] <= UNCUT_DEPTH and count >= 2 * ROWS * thread_count():
+        each = even(count, min(4 * ROWS, count // (2 * thread_count())), ROWS)
+        sizes = (count, each, len(w), *(step // u.itemsize for step in u.strides[:3]))
+        arguments = (head(x), head(y), head(u), bias, tiling.geometry(x, pad), tiling.geometry(y), sizes)
+        room = (each * tiling.planes + 1) * (x.shape[-1] + outputs + 2 * LINE)
+        threads.run(
+            _convolver(m, w.shape[1]),
+            -(-count // each),
+            *arguments,
+            1.0 if slope is None else slope,
+            room=room,
+        )
+        return y
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
         left, products = (
             tiling.transform(INPUT, x, tiles, pad=pad),

@@ -1,0 +1,143 @@
+"""The transforms of Winograd's convolution, emitted for one tile with their constants in place."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.polynomial import polynomial
+
+from minicaffe.backends.cpu.compiler import routine
+from minicaffe.backends.cpu.simd import INT64, Emitter, emit_rectify, emitted
+
+POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
+LINE = 16  # channels transformed at once, and so the fewest that an image may have
+AHEAD = 2 * LINE  # the processor cannot follow so many streams by itself
+INPUT, OUTPUT, OUTPUT_GRAD, WEIGHTS, WEIGHT_GRAD = range(5)
+TO_IMAGE = (OUTPUT, WEIGHT_GRAD)
+
+
+@functools.cache
+def _matrices(m: int, r: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A', G and B', by the Toom-Cook construction."""
+    points = np.array(POINTS[: m + r - 2], float)
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    others = [np.delete(points, j) for j in range(len(points))]
+    b = [np.append(polynomial.polyfromroots(roots), 0) for roots in others] + [
+        polynomial.polyfromroots(points)
+    ]
+    scales = [np.prod(point - roots) for point, roots in zip(points, others)] + [1]
+    return powers(m).T, powers(r) / np.array(scales)[:, None], np.array(b)
+
+
+def matrix_for(role: int, m: int, r: int) -> np.ndarray:
+    a, g, b = _matrices(m, r)
+    return (b, a, a.T, g, g.T)[role]
+
+
+def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any]:
+    """`matrix` times a column of vectors. Points come in pairs p and -p, so rows share their partial sums."""
+
+    def combine(terms: list[tuple[float, Any]]) -> Any:
+        terms = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+        total = None
+        for factor, value in terms:
+            constant = ir.Constant(value.type, [float(factor)] * LINE)
+            total = (
+                e.builder.fmul(constant, value)
+                if total is None
+                else e.math("fmuladd", constant, value, total)
+            )
+        return total
+
+    results: list[Any] = []
+    signs = (-1.0) ** np.arange(matrix.shape[1])
+    while (i := len(results)) < len(matrix):
+        terms = list(zip(matrix[i], values))
+        mirrored = [
+            s for s in (1, -1) if i + 1 < len(matrix) and np.allclose(matrix[i + 1], s * signs * matrix[i])
+        ]
+        even, odd = (combine(terms[0::2]), combine(terms[1::2])) if mirrored else (None, None)
+        if even is None or odd is None:
+            results.append(combine(terms))
+        else:
+            results += [e.builder.fadd(even, odd), e.builder.fsub(*(even, odd)[:: mirrored[0]])]
+    return results
+
+
+@routine
+def locate(places: Any, tile: int, side: int, m: int, geometry: Any, outside: int) -> None:
+    """Write where each pixel of a tile starts in the image. Those past its edge are at `outside`."""
+    height, width, channels, pad_y, pad_x, down, across, flip = geometry
+    n, place = divmod(tile, down * across)
+    top, left = place // across * m - pad_y, place % across * m - pad_x
+    for i in range(side):
+        y = top + side - 1 - i if flip else top + i
+        for j in range(side):
+            x = left + side - 1 - j if flip else left + j
+            inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+            places[i * side + j] = ((n * height + y) * width + x) * channels if inside else outside
+
+
+@intrinsic(prefer_literal=True)
+def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finish: Any) -> Any:
+    """M t M' for every channel of one tile t, from pixels to planes or back.
+
+    pixels: (image, what `locate` wrote, channels)
+    planes: (the first, the step to the next, the step to the next tile's)
+    finish: (bias, a ReLU's slope or 1), for OUTPUT
+    """
+    matrix = matrix_for(role.literal_value, m.literal_value, r.literal_value)
+    to_image = role.literal_value in TO_IMAGE
+    rows, columns = matrix.shape
+
+    def emit(e: Emitter) -> None:
+        b = e.builder
+        (image, places, channels), (first, step, tile_step), (bias, slope) = (
+            cgutils.unpack_tuple(b, value) for value in e.values[3:]
+        )
+        half_done = cgutils.alloca_once(b, ir.VectorType(image.type.pointee, LINE), size=rows * columns)
+
+        def index(i: Any, width: int, j: Any) -> Any:
+            return b.add(b.mul(i, INT64(width)), j)
+
+        with cgutils.for_range_slice(b, INT64(0), channels, INT64(LINE)) as (lead, _):
+            last = b.sub(channels, INT64(LINE))
+            c = b.select(
+                b.icmp_signed("<", lead, last), lead, last
+            )  # the last vector overlaps the one before
+            wraps = b.icmp_signed(">=", b.add(lead, INT64(AHEAD)), channels)
+
+            def address(n: Any, in_image: bool) -> Any:
+                offset = b.load(b.gep(places, [n])) if in_image else b.mul(n, step)
+                place = b.gep(image if in_image else first, [b.add(offset, c)])
+                onward = b.sub(b.mul(channels, INT64(m.literal_value)) if in_image else tile_step, channels)
+                ahead = b.add(b.select(wraps, onward, INT64(0)), INT64(AHEAD))
+                e.prefetch(b.gep(place, [ahead]), to_write=in_image == to_image)
+                return place
+
+            with cgutils.for_range(b, INT64(columns)) as loop:
+                starts = (address(index(loop.index, columns, INT64(j)), not to_image) for j in range(columns))
+                for j, value in enumerate(
+                    _emit_product(e, matrix, [e.load(start, LINE) for start in starts])
+                ):
+                    b.store(value, b.gep(half_done, [index(INT64(j), columns, loop.index)]))
+            with cgutils.for_range(b, INT64(rows)) as loop:
+                line = [
+                    b.load(b.gep(half_done, [index(loop.index, columns, INT64(i))])) for i in range(columns)
+                ]
+                for i, value in enumerate(_emit_product(e, matrix, line)):
+                    if role.literal_value == OUTPUT:
+                        leak = e.splat(e.context.cast(b, slope, types.float64, pixels[0].dtype), LINE)
+                        value = emit_rectify(e, b.fadd(value, e.load(b.gep(bias, [c]), LINE)), leak)
+                    e.store(address(index(INT64(i), rows, loop.index), to_image), value)
+
+    return emitted(types.void, (role, m, r, pixels, planes, finish), emit)
