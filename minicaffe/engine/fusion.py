@@ -92,25 +92,23 @@ class Normalized(Chain):
 
         fixed = getattr(self.nodes[0].layer, "frozen", True)
         normalization = runs[0].cached("normalization", derive) if fixed else derive()
+        gammas = (blobs[0] for node, blobs in zip(self.nodes, params) if isinstance(node.layer, Scale))
         return normalization.forward(runs[0].ops, bottoms[0]), [
             *[MISSING] * len(self.nodes),
-            (bottoms[0], normalization),
+            (bottoms[0], normalization, next(gammas, None)),
         ]
 
     def backward(self, run: Run, saved: Any, dy: Array) -> tuple[Array | None, list[list[Array | None]], Any]:
         """The bottom's diff, each node's parameter diffs, and a function for the first node's top diff."""
-        (x, normalization), ops = saved, run.ops
+        (x, normalization, gamma), ops = saved, run.ops
         scales = [isinstance(node.layer, Scale) and any(node.needs[1:]) for node in self.nodes]
-        dx, *dparams = normalization.backward(ops, x, dy, self.nodes[0].needs[0], any(scales))
+        dx, *dparams = normalization.backward(ops, x, dy, self.nodes[0].needs[0], any(scales), gamma)
+        # A copy, because a solver will change the blob where it lies.
+        factor = 1 if gamma is None or isinstance(self.nodes[0].layer, Scale) else gamma + 0
 
         def top_diff() -> Array:
             zeros = ops.xp.zeros_like(normalization.scale)
-            gamma = (
-                zeros + 1
-                if isinstance(self.nodes[0].layer, Scale)
-                else normalization.scale / normalization.gain
-            )
-            return ops.affine_grad(dy, x, gamma, zeros, zeros, normalization.gate)
+            return ops.affine_grad(dy, x, zeros + factor, zeros, zeros, normalization.gate)
 
         return dx, [dparams if is_scale else [] for is_scale in scales], top_diff
 

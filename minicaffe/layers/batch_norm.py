@@ -40,19 +40,22 @@ class Normalization(NamedTuple):
     def forward(self, ops: Ops, x: Array) -> Array:
         return ops.affine(x, self.scale, self.shift, self.slope)
 
-    def backward(self, ops: Ops, x: Array, dy: Array, for_x: bool, for_params: bool) -> list[Array | None]:
-        """The diffs of x, gamma and beta."""
+    def backward(
+        self, ops: Ops, x: Array, dy: Array, for_x: bool, for_params: bool, gamma: Array | None = None
+    ) -> list[Array | None]:
+        """The diffs of x, gamma and beta. `gamma` is its blob now, which a script may have changed."""
+        scale = self.scale if gamma is None else self.gain * gamma
         dx = dgamma = dbeta = None
         tilt = offset = ops.xp.zeros_like(self.scale)
         if for_params or self.from_batch:
             dbeta, spread = ops.affine_grad_sums(dy, x, self.mean, self.gate)
             dgamma = spread * self.gain
             if self.from_batch:
-                share = self.scale / -max(x.size // max(x.shape[1], 1), 1)
+                share = scale / -max(x.size // max(x.shape[1], 1), 1)
                 tilt = share * dgamma * self.gain
                 offset = share * dbeta - tilt * self.mean
         if for_x:
-            dx = ops.affine_grad(dy, x, self.scale, tilt, offset, self.gate)
+            dx = ops.affine_grad(dy, x, scale, tilt, offset, self.gate)
         return [dx, dgamma, dbeta]
 
 

@@ -102,14 +102,14 @@ class Scale(Spread):
     def forward(self, run: Run, x: Array, s: Array, b: Array | None = None) -> tuple[Array, Any]:
         if self.by_channel(x.shape, s.shape) and math.prod(x.shape):
             normalization = self.normalization(run, s, b)
-            return normalization.forward(run.ops, x), (x, normalization)
+            return normalization.forward(run.ops, x), (x, s, normalization)
         y = x * self.spread(run, s, x.shape)
-        return y if b is None else y + self.spread(run, b, x.shape), (x, s)
+        return y if b is None else y + self.spread(run, b, x.shape), (x, s, None)
 
     def backward(self, run: Run, saved: Any, dy: Array) -> list[Array | None]:
-        x, s = saved
-        if isinstance(s, Normalization):
-            return s.backward(run.ops, x, dy, run.needs[0], any(run.needs[1:]))
+        x, s, normalization = saved
+        if normalization:
+            return normalization.backward(run.ops, x, dy, run.needs[0], any(run.needs[1:]), s)
         return [
             dy * self.spread(run, s, x.shape) if run.needs[0] else None,
             self.gather(run, dy * x, s.shape) if run.needs[1] else None,

@@ -198,3 +198,11 @@ def test_a_unit_zeroed_after_an_in_place_activation_passes_no_gradient(layers, p
     net.forward(start="out")
     assert whole.all()
     assert_close(net.backward()["x"], whole * [1, 0, 1])
+
+
+@pytest.mark.parametrize("after", ["", "\n r ReLU y > y"])
+def test_backward_sees_a_scale_that_was_edited_after_forward(after):
+    net = sketch.net(f"in Input > x {shaped((1, 2))}\n s Scale x > y {after}")
+    net.forward(x=[[1, 2]])
+    net.params["s"][0].data[...] = 3, 4
+    assert net.backward(y=[[1, 1]])["x"].tolist() == [[3, 4]]
