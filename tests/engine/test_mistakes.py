@@ -142,6 +142,7 @@ def test_layers_of_one_name_load_in_order(tmp_path):
             TRAIN,
             "weights start at zero",
         ),
+        ("p Pooling x > y pooling_param { kernel_size: 1 stride: 4 }", TEST, "lies wholly outside the image"),
         ("bn BatchNorm x > y", TEST, "statistics were never gathered, so it multiplies by 316"),
         (
             "bn BatchNorm x > y batch_norm_param { use_global_stats: false }",
