@@ -323,7 +323,7 @@ class Folders(ImageFiles):
 
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         self.names = names
-        self.files: list[Path] = []
+        self.files: list[str] = []
         labels = []
         for subfolder in _subfolders(folder.absolute()):
             if subfolder.name not in names:
@@ -339,4 +339,4 @@ class Folders(ImageFiles):
         self._labels = np.array(labels)
 
     def load(self, number: int) -> np.ndarray:
-        return images.load(self.files[number])
+        return images.load(Path(self.files[number]))

@@ -13,6 +13,7 @@ import numpy as np
 
 from minicaffe.backends.ops import Shape
 from minicaffe.errors import CaffeError, MissingData, printable, quoted, shape_text
+from minicaffe.formats.paths import reporting
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,15 +25,24 @@ FORMATS = {
     ".tiff": "TIFF", ".webp": "WEBP",
 }  # fmt: skip
 _READABLE = tuple(dict.fromkeys(("JPEG", "PNG", *FORMATS.values())))
+_SUFFIXES = tuple(FORMATS)
 
 
-def images_under(folder: Path) -> list[Path]:
-    """The image files at any depth below `folder`, sorted, less hidden ones."""
+def images_under(folder: str | Path) -> list[str]:
+    """The image files at any depth below `folder`, sorted, less hidden ones.
+
+    They are strings, because making and sorting a Path for each takes much longer than the search.
+    """
     found = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        found += [Path(parent, name) for name in files if not is_hidden(name)]
-    return sorted(path for path in found if path.suffix.lower() in FORMATS)
+    with reporting("read", folder):
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if is_hidden(entry.name):
+                continue
+            if entry.is_dir():
+                found += images_under(entry.path)
+            elif entry.name.lower().endswith(_SUFFIXES):
+                found.append(entry.path)
+    return found
 
 
 def is_hidden(name: str) -> bool:

@@ -34,7 +34,7 @@ def expand(inputs: Input | Sequence[Input]) -> list[Path | np.ndarray]:
         elif Path(each).is_dir():
             if not (files := images.images_under(Path(each))):
                 raise CaffeError(f"there are no images in the folder {quoted(each)}")
-            found += files
+            found += map(Path, files)
         elif Path(each).exists():
             found.append(Path(each))
         else:

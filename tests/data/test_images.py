@@ -11,7 +11,7 @@ from minicaffe.errors import CaffeError
 
 FOLDER = Path(__file__).with_name("images")
 OPENCV = dict(np.load(FOLDER / "opencv.npz"))
-NAMES = [path.name for path in images.images_under(FOLDER)]
+NAMES = [Path(path).name for path in images.images_under(FOLDER)]
 
 
 @pytest.mark.parametrize("channels", [3, 1, None])
