@@ -11,6 +11,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 from importlib import resources
+from pathlib import Path
 
 from minicaffe.cli._flags import Parser
 from minicaffe.cli._running import execute, exit_status
@@ -49,6 +50,11 @@ COMMANDS: dict[str, tuple[str, ...]] = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and give its exit status."""
     return exit_status(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+
+
+def tool() -> int:
+    """One of Caffe's tools, such as convert_imageset, run as a program of that name."""
+    return main([Path(sys.argv[0]).stem, *sys.argv[1:]])
 
 
 def _dispatch(words: list[str]) -> int | None:
@@ -97,7 +103,7 @@ commands:
 {rows}
 
 example:
-  minicaffe train models/lenet/net.prototxt
+  minicaffe train lenet
 
 `minicaffe COMMAND --help` describes a command."""
     return Parser("minicaffe", about, usage="%(prog)s COMMAND [options]")

@@ -12,16 +12,19 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from minicaffe.cli._states import add_state_arguments, chosen_states
-from minicaffe.errors import CaffeError, printable, shape_text
+from minicaffe.errors import CaffeError, printable, quoted, shape_text
 from minicaffe.inspection.check import Findings, check_nets, check_solver
 from minicaffe.inspection.recovery import read_past_faults
 from minicaffe.proto.caffe_pb2 import NetParameter
+from minicaffe.training.models import file_meant
+from minicaffe.training.nets import fragment_input
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="a net or a solver")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a net, a solver, or a run's folder")
     add_state_arguments(parser, "both; a solver chooses its nets' states itself")
 
 
@@ -30,7 +33,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(path: str, args: argparse.Namespace) -> Findings:
-    document, faults = read_past_faults(path)
+    try:
+        document, faults = read_past_faults(file_meant(Path(path)))
+    except CaffeError as error:
+        return Findings(errors=[error])
     findings = Findings()
     if document and isinstance(document.message, NetParameter):
         # A layer that has lost a field is left unbuilt, or it and those above it could be blamed wrongly.
@@ -40,6 +46,10 @@ def _check(path: str, args: argparse.Namespace) -> Findings:
                 spec.ClearField("type")
         check_nets(chosen_states(document, args), findings)
         findings.errors = [error for error in findings.errors if error.layer not in damaged - {None}]
+        if (first := fragment_input(document.message.layer)) is not None:
+            for fault in findings.errors:
+                if f"bottom {quoted(first)}" in fault.message:
+                    fault.help = "add an Input or data layer that makes it, or let minicaffe train feed it"
     elif document:
         check_solver(document, findings)
     findings.errors += faults

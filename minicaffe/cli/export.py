@@ -19,7 +19,7 @@ from minicaffe.errors import CaffeError, printable, shape_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="FOLDER | NET", type=Path, help="a training run's folder, or a net")
     parser.add_argument("weights", metavar="WEIGHTS", type=Path, nargs="?", help="a run's newest by default")
-    parser.add_argument("-o", "--out", type=Path, required=True, metavar="MODEL.onnx")
+    parser.add_argument("-o", "--out", "--output", type=Path, metavar="FILE", help="default: NAME.onnx")
     parser.add_argument("--no-check", action="store_true", help="do not compare the model with the net")
 
 
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from minicaffe.proto.caffe_pb2 import TEST
 
     document, weights, preprocessing = find(args.model, args.weights, read=to_onnx.read_without_python)
+    args.out = args.out or Path(f"{args.model.resolve().stem}.onnx")
     if args.out.exists() and any(args.out.samefile(source) for source in (args.model, weights)):
         raise CaffeError("the model would overwrite a file that it is made from", help="choose another -o")
     with log.only(logging.WARNING):

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--shape", type=_shape, action="append", required=True, metavar="N,C,H,W", help=what)
     what = "write NAME.prototxt and NAME.caffemodel"
-    parser.add_argument("-o", "--output", required=True, metavar="NAME", help=what)
+    parser.add_argument("-o", "--output", "--out", required=True, metavar="NAME", help=what)
 
 
 def run(args: argparse.Namespace) -> None:

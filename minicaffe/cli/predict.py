@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shown.add_argument("--top", type=positive, default=5, metavar="K", help="classes to show (default: 5)")
     shown.add_argument("--threshold", type=float, default=0.5, help="least score of a box (default: 0.5)")
     shown.add_argument("--json", action="store_true", help="print JSON in place of a table")
-    shown.add_argument("-o", "--out", type=Path, metavar="FILE.npz", help="save the output blobs")
+    shown.add_argument("-o", "--out", "--output", type=Path, metavar="FILE.npz", help="save the output blobs")
     shown.add_argument("--blobs", type=comma_list, default=[], metavar="A,B", help="and these blobs too")
     shown.add_argument("--draw", type=Path, metavar="DIR", help="save the pictures here, with their boxes")
 

@@ -10,25 +10,28 @@ batch, two for each multiply-add. Memory is that of the tops that are not in pla
 from __future__ import annotations
 
 import argparse
+import copy
 import dataclasses
 import json
 import re
 import sys
 
 from minicaffe.backends.ops import Shape
-from minicaffe.cli._states import add_state_arguments, main_state
+from minicaffe.cli._states import add_net_argument, add_state_arguments, main_state
 from minicaffe.errors import CaffeError, printable, quoted, shape_text
-from minicaffe.formats import prototxt
+from minicaffe.formats.document import Document
 from minicaffe.graph import Graph
 from minicaffe.inspection.states import describe
 from minicaffe.inspection.summary import BYTES, Row, summarize, totals
+from minicaffe.proto.caffe_pb2 import LayerParameter
+from minicaffe.training.nets import fragment_input
 
 HEADINGS = ("Layer", "Type", "Output", "Parameters", "FLOPs", "Memory", "Receptive field")
 TEXT_COLUMNS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("net", metavar="NET")
+    add_net_argument(parser)
     add_state_arguments(parser, "TEST, unless the net is only for training")
     what = "the shape of an input or of a data layer's top (default: the first); may be repeated"
     parser.add_argument(
@@ -45,7 +48,10 @@ def _named_shape(text: str) -> tuple[str, Shape]:
 
 
 def run(args: argparse.Namespace) -> int:
-    choice = main_state(prototxt.read_net(args.net), args)
+    choice = main_state(args)
+    loose = fragment_input(choice.document.message.layer)
+    if loose is not None and args.shape:
+        choice = choice._replace(document=_with_input(choice.document, loose, args.shape[0][1]))
     graph = Graph(*choice, static=True)
     sources = [top for node in graph.nodes if not node.bottoms for top in node.tops]
     given = {name or next(iter(sources), ""): shape for name, shape in args.shape}
@@ -55,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
             help=printable(f"its inputs are {', '.join(sources) or 'none'}"),
         )
     if given:
-        graph.infer(given)
+        graph.infer(_with_same_batch(graph, given) | given)
 
     rows = summarize(graph)
     sums = totals(rows)
@@ -76,12 +82,28 @@ def run(args: argparse.Namespace) -> int:
         print(f"Memory:     {_number(memory)} bytes ({_size(memory)})")
     for error in dict.fromkeys(error.render() for error in graph.errors):
         print(error, file=sys.stderr)
-    if unknown := [name for name in sources if graph.shapes[name] is None]:
+    if unknown := [name for name in ([loose] if loose else sources) if graph.shapes.get(name) is None]:
         print(
             printable(f"The data is absent. Give its shape, as in --shape {unknown[0]}=1,3,224,224"),
             file=sys.stderr,
         )
     return int(bool(graph.errors))
+
+
+def _with_same_batch(graph: Graph, given: dict[str, Shape]) -> dict[str, Shape]:
+    """Labels, and the other tops of the same layer, follow the data to its new batch size."""
+    name, (size, *_) = next(iter(given.items()))
+    old = (graph.shapes[name] or ())[:1]
+    source = next(node for node in graph.nodes if name in node.tops)
+    tops = zip(source.tops, source.top_shapes)
+    return {top: (size, *shape[1:]) for top, shape in tops if shape and shape[:1] == old}
+
+
+def _with_input(fragment: Document, name: str, shape: Shape) -> Document:
+    message = copy.deepcopy(fragment.message)
+    layer = LayerParameter(name=name, type="Input", top=[name], input_param={"shape": [{"dim": shape}]})
+    message.layer.insert(0, layer)
+    return fragment.edited(message, [None, *range(len(fragment.message.layer))])
 
 
 def _table(rows: list[Row]) -> str:

@@ -4,7 +4,7 @@ A net with no data layer trains on --data, or else on a bundled sample. One with
 completed, and one with no solver gets defaults. Ctrl-C saves the run, and --resume goes on with it.
 
 example:
-  minicaffe train models/lenet/net.prototxt
+  minicaffe train lenet
   minicaffe train net.prototxt --data photos/ --iterations 2000 --set 'type: "Adam"'
   minicaffe train solver.prototxt --weights pretrained.caffemodel
   minicaffe train --resume runs/lenet
@@ -18,12 +18,15 @@ from pathlib import Path
 
 from minicaffe.cli import _nets
 from minicaffe.cli._flags import positive
+from minicaffe.errors import CaffeError, quoted
 from minicaffe.training.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s FILE [options]"
-    parser.add_argument("file", nargs="?", metavar="FILE", help="a net, a solver, or a folder that holds one")
+    what = "a net, a solver, a folder that holds one, or a bundled model such as lenet"
+    parser.add_argument("file", nargs="?", metavar="FILE", help=what)
+    parser.add_argument("stray", nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("--solver", "--model", help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("data, for a net that has no data layer").add_argument
@@ -73,6 +76,9 @@ def seed(text: str) -> int:
 def run(args: argparse.Namespace) -> None:
     from minicaffe.training.run import Request, train
 
+    if args.stray:
+        cure = "data goes after --data, weights after --weights, and a solver names its own net"
+        raise CaffeError(f"train takes one file, so {quoted(args.stray)} needs a flag", help=cure)
     _nets.refuse_weights_with_snapshot(args)
     same = [
         "data",

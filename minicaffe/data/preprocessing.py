@@ -39,7 +39,8 @@ class Preprocessing:
     classes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        steps = ["grey" if self.channels == 1 else self.order or "colour"]
+        is_grey = self.channels == 1 or (self.shape or ())[:-2] == (1,)
+        steps = ["grey" if is_grey else self.order or "colour"]
         steps += [f"resized to {shape_text(size)}" for size in [self.size] if size]
         if self.shape and self.shape[1:] != self.size:
             steps.append(f"brought to {shape_text(self.shape)}")

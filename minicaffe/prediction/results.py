@@ -37,6 +37,7 @@ class Prediction:
             return [[] for _ in self.names]
         rows = np.reshape(self.outputs[self.scores], (len(self.names), -1))
         spreads = np.reshape(self.spreads[self.scores], rows.shape) if self.spreads else None
+        rows = rows[:, : len(self.labels) or None]  # the net may have more outputs than its data had classes
         return [
             [
                 Guess(c, self._label(c), float(rows[i, c]), None if spreads is None else float(spreads[i, c]))

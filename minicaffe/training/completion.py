@@ -67,9 +67,8 @@ def open_inputs(net: Document, state: NetState) -> dict[str, _Input]:
         if layer.type == "Input":
             shapes = [tuple(shape.dim) or None for shape in layer.input_param.shape] or [None]
             inputs |= {top: _Input(shapes[i % len(shapes)], layer) for i, top in enumerate(layer.top)}
-    if is_fragment:
-        inputs = {bottom: _Input(None) for layer in layers for bottom in layer.bottom[:1]}
-        inputs = dict(list(inputs.items())[:1])
+    if is_fragment and (first := nets.fragment_input(layers)) is not None:
+        inputs = {first: _Input(None)}
     # Besides the very first bottom, only a label may dangle. Any other is a mistake, which the graph names.
     made = {top for layer in layers for top in layer.top}
     labels = [bottom for layer in layers if nets.is_judge(layer) for bottom in layer.bottom[1:2]]

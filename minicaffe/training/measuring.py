@@ -17,6 +17,7 @@ from minicaffe.proto.caffe_pb2 import TEST, NetState
 from minicaffe.training import nets
 from minicaffe.training.completion import complete, exact_batch_size, open_inputs
 from minicaffe.training.folder import RunFolder
+from minicaffe.training.models import NET, file_meant
 from minicaffe.training.options import Options
 from minicaffe.training.terminal import say
 
@@ -36,7 +37,7 @@ def net_to_score(file: Path, options: Options, state: NetState) -> tuple[Net, in
         for recorded in solver.message.test_state[:1]:
             state.MergeFrom(recorded)
     else:
-        net = prototxt.read_net(file)
+        net = prototxt.read_net(file_meant(file, (NET,)))
     if not weights:
         raise CaffeError("there are no weights to test", help="give --weights, or a training run's folder")
     if options.data and _feed_instead(net, state, options):
@@ -72,7 +73,7 @@ def _feed_instead(net: Document, state: NetState, options: Options) -> bool:
 
 def net_to_time(file: Path, batch_size: int | None, state: NetState) -> Net:
     """A net runs on whatever its inputs hold, so only a fragment needs completing."""
-    net = prototxt.read_net(RunFolder(file).file("net.prototxt") if file.is_dir() else file)
+    net = prototxt.read_net(file_meant(file, (NET,)))
     if any(each.shape is None for each in open_inputs(net, state).values()):
         done = complete(net, Options(batch_size=batch_size), [state])
         net = done.net

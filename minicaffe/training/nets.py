@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -36,6 +36,13 @@ def is_judge(layer: LayerParameter) -> bool:
 
 def is_source(layer: LayerParameter) -> bool:
     return not layer.bottom and layer.type != "Parameter"
+
+
+def fragment_input(layers: Sequence[LayerParameter]) -> str | None:
+    """The first bottom of layers that were pasted without any that brings data in. Else None."""
+    if any(map(is_source, layers)):
+        return None
+    return next((bottom for layer in layers for bottom in layer.bottom), None)
 
 
 def outline(net: Document, state: NetState) -> Graph:

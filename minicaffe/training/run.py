@@ -18,6 +18,7 @@ from minicaffe.formats import snapshots
 from minicaffe.solver import Solver
 from minicaffe.training import nets, outputs, solving, terminal, watchers
 from minicaffe.training.folder import RUNS, RunFolder
+from minicaffe.training.models import file_meant
 from minicaffe.training.options import Options
 from minicaffe.training.plan import make_plan
 from minicaffe.training.terminal import say
@@ -44,8 +45,9 @@ def train(request: Request) -> None:
 class _Run:
     def __init__(self, request: Request, stack: ExitStack) -> None:
         self.request, self.stack = request, stack
-        self.earlier = self._earlier_run()
-        self.file = self._file()
+        given = request.file and file_meant(request.file)
+        self.earlier = self._earlier_run(given)
+        self.file = given or self._resumed_file()
         self.options = asked = request.options
         if self.earlier:
             self.options = asked.over(self.earlier.record.options)
@@ -54,7 +56,7 @@ class _Run:
                 return
         self.plan = make_plan(self.file, self.options)
 
-    def _earlier_run(self) -> RunFolder | None:
+    def _earlier_run(self, source: Path | None) -> RunFolder | None:
         """The run that this one goes on with."""
         file, out, state = self.request.file, self.request.out, self.request.options.snapshot
         if not (self.request.resume or state):
@@ -63,7 +65,6 @@ class _Run:
             if out and out.resolve() != file.resolve():
                 raise CaffeError("a resumed run stays in its folder", help="leave out --out")
             return RunFolder(file)
-        source = file and _file_in(file)
         place = out or (Path(state).parent if state else None)
         if place is None and source and RunFolder(source.parent).file("solver.prototxt") == source:
             place = source.parent if RunFolder(source.parent).is_run else None
@@ -80,14 +81,14 @@ class _Run:
             folder.record.source = os.path.relpath(source.resolve(), folder.path.resolve())  # one has moved
         return folder
 
-    def _file(self) -> Path:
-        if self.request.file:
-            return _file_in(self.request.file)
+    def _resumed_file(self) -> Path:
         if self.earlier:
             return self.earlier.file("solver.prototxt")
         if self.request.resume:
             raise MissingData(f"there is no run to resume in {quoted(self.request.out or RUNS)}")
-        raise CaffeError("give a net or solver file to train", help="see minicaffe train --help")
+        raise CaffeError(
+            "give a net or solver file to train", help="or a bundled model: minicaffe train lenet"
+        )
 
     def train(self) -> None:
         with log.held() as backlog:
@@ -171,6 +172,9 @@ class _Run:
 
     def _announce(self, folder: RunFolder, solver: Solver) -> None:
         param, batch_size = solver.param, nets.intake(solver.net.graph)[0]
+        if self.request.resume and solver.iter >= param.max_iter:
+            say(f"The run had already finished, at iteration {solver.iter:,}. --iterations takes it further.")
+            return
         say(
             f"Training {self.plan.name} to iteration {param.max_iter:,} in batches of {batch_size}, "
             f"by {param.type} at rate {param.base_lr:g} ({param.lr_policy}), in {folder.path}"
@@ -203,16 +207,6 @@ class _Run:
         return shlex.join(
             ["minicaffe", "train", "--resume", str(folder.path), *self.request.hardware.flags()]
         )
-
-
-def _file_in(path: Path) -> Path:
-    """`path`, or if that is a folder the solver or else the net in it."""
-    if not path.is_dir():
-        return path
-    for name in "solver.prototxt", "net.prototxt":
-        if (file := RunFolder(path).file(name)).is_file():
-            return file
-    raise MissingData(f"the folder {quoted(path)} has no solver.prototxt or net.prototxt")
 
 
 def _duration(since: float) -> str:

@@ -45,6 +45,13 @@ class Supply:
         )
 
     def note(self) -> str:
+        names = self.whole.names if next(iter(self.paths.values())) else []
+        if not names:
+            return self._split()
+        listed = ", ".join(map(quoted, names[:10])) + ", ..." * (len(names) > 10)
+        return f"{self._split()} The {len(names):,} classes, from 0, are {listed}."
+
+    def _split(self) -> str:
         phase, path = next(iter(self.paths.items()))
         uses: dict[int, str] = {TRAIN: "to train on", TEST: "to test on"}
         counts = " and ".join(f"{count:,} {uses[each]}" for each, count in self.items.items())

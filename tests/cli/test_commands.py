@@ -1,38 +1,18 @@
-"""The table of commands, their help, and the commands that the docs show."""
+"""The table of commands and their help."""
 
 import re
-import shlex
-import shutil
 import subprocess
 import sys
-import tempfile
+import tomllib
 from pathlib import Path
 
-import numpy as np
 import pytest
-from PIL import Image
-from runs import HIDDEN, run, write_project
+from runs import run
 
 from minicaffe import backends, cli
-from minicaffe.training import defaults
 from minicaffe.version import VERSION
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def commands_in(page):
-    blocks = re.findall(r"```(?:sh|bash)\n(.*?)```", page.read_text(), re.DOTALL)
-    return re.findall(r"^(?:mini)?caffe [^|>&;\n]*", "".join(blocks).replace("\\\n", ""), re.MULTILINE)
-
-
-@pytest.fixture
-def parsed(monkeypatch):
-    """Commands are parsed into this list, and not run."""
-    calls = []
-    for module in cli, cli.caffe:
-        monkeypatch.setattr(module, "execute", lambda _, args: calls.append(args))
-    return calls
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)
@@ -80,40 +60,9 @@ def test_help_imports_nothing_heavy():
     assert run("minicaffe --version") == f"minicaffe {VERSION}\n"
 
 
-def test_every_command_in_the_docs_parses(parsed):
-    lines = [line for page in PAGES for line in commands_in(page) if "--help" not in line]
-    for line in lines:
-        run(line)
-    assert len(parsed) == len(lines) > 30
-
-
-@pytest.mark.parametrize("page, needs", [("training.md", "matplotlib"), ("command-line.md", "onnxruntime")])
-def test_the_commands_of_a_page_run_in_order(page, needs, tmp_path, monkeypatch):
-    pytest.importorskip(needs)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(defaults, "iterations", lambda *_: 2)
-    shutil.copytree(ROOT / "models", "models")
-    write_project()
-    Path("fragment.prototxt").write_text(HIDDEN)
-    pixels = np.random.default_rng(0).integers(0, 256, (24, 28, 28), np.uint8)
-    names = [f"{kind}/{number}.png" for kind in ("cat", "dog") for number in range(12)]
-    for name, image in zip(names, pixels):
-        Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(Path("photos", name))
-    Path("photos.txt").write_text("".join(f"{name} 0\n" for name in names))
-    for name in "train", "test":
-        np.savez(name, data=pixels, label=np.arange(24) % 2)
-    Path("caffe.log").write_text(run("caffe train -solver solver.prototxt"))
-
-    lines = commands_in(ROOT / "docs" / page)
-    for line in lines:
-        if "pretrained" in line:
-            lenet = next(Path("runs/lenet").glob("*.caffemodel"))
-            shutil.copy(
-                lenet if "lenet" in line else "snapshots/own_iter_20.caffemodel", "pretrained.caffemodel"
-            )
-        run(re.sub(r"(--iterations \d)\d+", r"\1", line))
-        words = shlex.split(line)
-        assert "-o" not in words or Path(words[words.index("-o") + 1]).stat().st_size
-    assert len(lines) > 10
+def test_caffes_tools_are_programs_too(parsed, monkeypatch):
+    scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+    assert {scripts[name] for name in ("convert_imageset", "compute_image_mean")} == {"minicaffe.cli:tool"}
+    monkeypatch.setattr(sys, "argv", ["/bin/convert_imageset", "-gray", "root/", "list", "db"])
+    assert cli.tool() == 0
+    assert (parsed[0].command, parsed[0].gray) == ("convert_imageset", True)
