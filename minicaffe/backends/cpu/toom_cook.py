@@ -74,9 +74,9 @@ def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any
 
 
 @routine
-def locate(places: Any, tile: int, side: int, m: int, geometry: Any, outside: int) -> None:
+def locate(places: Any, tile: int, geometry: Any, outside: int) -> None:
     """Write where each pixel of a tile starts in the image. Those past its edge are at `outside`."""
-    height, width, channels, pad_y, pad_x, down, across, flip = geometry
+    height, width, channels, pad_y, pad_x, down, across, side, m, flip = geometry
     n, place = divmod(tile, down * across)
     top, left = place // across * m - pad_y, place % across * m - pad_x
     for i in range(side):

@@ -207,7 +207,10 @@ def _max_pool(queue: int, x: Any, y: Any, winners: Any, back: bool, ys: Any, xs:
             for column in range(out_width):
                 across = at(xs, column * xs.shape[1] * 2)
                 out = ((n * out_height + down[1]) * out_width + across[1]) * channels
-                for c in range(0, channels, LANES):
+                for lead in range(0, channels, LANES):
+                    c = max(
+                        min(lead, channels - LANES), 0
+                    )  # a whole vector that overlaps is quicker than a part
                     lanes = channels - c
                     result, winner = splat(x, 0.0 if back else LOWEST), splat(x, -1)
                     for i in range(1, down[0] + 1):

@@ -27,11 +27,9 @@ from minicaffe.backends.cpu.toom_cook import (
     LINE,
     OUTPUT,
     OUTPUT_GRAD,
-    TO_IMAGE,
     WEIGHT_GRAD,
     WEIGHTS,
     locate,
-    matrix_for,
     transform,
 )
 from minicaffe.backends.ops import Cache, Shape
@@ -42,8 +40,6 @@ SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read ag
 
 @functools.cache
 def _transformer(role: int, m: int, r: int) -> Any:
-    side = matrix_for(role, m, r).shape[role not in TO_IMAGE]
-
     def stage(
         queue: int, image: Any, planes: Any, bias: Any, geometry: Any, sizes: Any, slope: float
     ) -> None:
@@ -53,7 +49,7 @@ def _transformer(role: int, m: int, r: int) -> Any:
             outside[c] = 0
         for task in claim(queue):
             for t in range(task * each, min(count, (task + 1) * each)):
-                locate(places, first + t, np.int64(side), np.int64(m), geometry, distance(image, outside))
+                locate(places, first + t, geometry, distance(image, outside))
                 pixels, start = (at(image, 0), places, geometry[2]), at(planes, t * tile_step)
                 transform(role, m, r, pixels, (start, step, tile_step), (at(bias, 0), slope))
 
@@ -84,7 +80,7 @@ def _convolver(m: int, r: int) -> Any:
         for task in claim(queue):
             tiles, finish = min(each, count - task * each), (at(bias, 0), slope)
             for t in range(tiles):
-                locate(places, task * each + t, np.int64(side), np.int64(m), x_is, distance(x, zeros))
+                locate(places, task * each + t, x_is, distance(x, zeros))
                 transform(
                     INPUT, m, r, (at(x, 0), places, inputs), (at(v, t * v_step), inputs, v_step), finish
                 )
@@ -102,7 +98,7 @@ def _convolver(m: int, r: int) -> Any:
                             (),
                         )
             for t in range(tiles):
-                locate(places, task * each + t, np.int64(m), np.int64(m), y_is, distance(y, spare))
+                locate(places, task * each + t, y_is, distance(y, spare))
                 sums = (at(products, t * p_step), outputs, p_step)
                 transform(OUTPUT, m, r, (at(y, 0), places, outputs), sums, finish)
 
@@ -126,8 +122,10 @@ class _Tiling(NamedTuple):
     def planes(self) -> int:
         return (self.m + self.r - 1) ** 2
 
-    def geometry(self, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
-        return (*image.shape[1:], *pad, *self.grid, int(flip))
+    def geometry(self, role: int, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
+        """What `locate` needs."""
+        side = {INPUT: self.m + self.r - 1, OUTPUT: self.m, OUTPUT_GRAD: self.m}.get(role, self.r)
+        return (*image.shape[1:], *pad, *self.grid, side, self.m, int(flip))
 
     def chunks(self, images: int, channels: int) -> Iterator[range]:
         count = images * self.grid[0] * self.grid[1]
@@ -159,7 +157,7 @@ class _Tiling(NamedTuple):
             planes = self.buffer(count, channels, image.dtype, LINE * (channels >= 256))
         each = threads.rows_per_task(count, self.planes * channels)
         steps = (planes.strides[2] // planes.itemsize, planes.strides[1] // planes.itemsize)
-        where = (self.geometry(image, pad, flip), (tiles.start, count, each, *steps))
+        where = (self.geometry(role, image, pad, flip), (tiles.start, count, each, *steps))
         arguments = (
             pixels,
             head(planes),
@@ -201,7 +199,8 @@ def forward(
     if u.nbytes <= SMALL_WEIGHTS and w.shape[-2] <= UNCUT_DEPTH and count >= 2 * ROWS * thread_count():
         each = even(count, min(4 * ROWS, count // (2 * thread_count())), ROWS)
         sizes = (count, each, len(w), *(step // u.itemsize for step in u.strides[:3]))
-        arguments = (head(x), head(y), head(u), bias, tiling.geometry(x, pad), tiling.geometry(y), sizes)
+        where = tiling.geometry(INPUT, x, pad), tiling.geometry(OUTPUT, y)
+        arguments = (head(x), head(y), head(u), bias, *where, sizes)
         room = (each * tiling.planes + 1) * (x.shape[-1] + outputs + 2 * LINE)
         threads.run(
             _convolver(m, w.shape[1]),
