@@ -220,6 +220,10 @@ class Ops(ABC):
 
     # Element-wise arithmetic
 
+    def elementwise(self, formula: Callable[..., Array], *arrays: Array) -> Array:
+        """`formula(xp, *arrays)`, for up to three arrays of one shape. It must always mean the same."""
+        return formula(self.xp, *arrays)
+
     @abstractmethod
     def add(self, a: Array, b: Array, slope: float | None = None) -> Array:
         """a + b, for equal shapes."""

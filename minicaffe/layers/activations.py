@@ -41,12 +41,14 @@ class Activation(Layer):
         raise NotImplementedError
 
     def forward(self, run: Run, x: Array) -> tuple[Array, Any]:
-        y = self.value(run.xp, x)
+        y = run.ops.elementwise(self.value, x)
         return y, y if self.saves_top else (x, y)
 
     def backward(self, run: Run, saved: Any, dy: Array) -> Array:
-        x, y = (None, saved) if self.saves_top else saved
-        return dy * self.derivative(run.xp, x, y)
+        return run.ops.elementwise(self._chain_rule, dy, *((saved,) if self.saves_top else saved[::-1]))
+
+    def _chain_rule(self, xp: Any, dy: Array, y: Array, x: Array | None = None) -> Array:
+        return dy * self.derivative(xp, x, y)
 
 
 @register("Sigmoid")
@@ -209,16 +211,18 @@ class Log(Activation):
 
 
 @register("ReLU6")
-class ReLU6(Layer):
+class ReLU6(Activation):
     """y = min(max(x, 0) + `negative_slope` min(x, 0), 6). From MobileNet-YOLO."""
 
     def setup(self) -> None:
         self.slope = self.spec.relu6_param.negative_slope or self.spec.relu_param.negative_slope
 
-    def forward(self, run: Run, x: Array) -> tuple[Array, tuple[Array, Array]]:
-        y = run.xp.minimum(run.ops.rectify(x, self.slope), 6) if self.slope else run.xp.clip(x, 0, 6)
-        return y, (x, y)
+    def value(self, xp: Any, x: Array) -> Array:
+        return (
+            xp.minimum(xp.maximum(x, 0) + xp.minimum(x, 0) * self.slope, 6)
+            if self.slope
+            else xp.clip(x, 0, 6)
+        )
 
-    def backward(self, run: Run, saved: tuple[Array, Array], dy: Array) -> Array:
-        x, y = saved
-        return run.ops.rectify_grad(dy * (y < 6), x, self.slope)
+    def derivative(self, xp: Any, x: Array, y: Array) -> Array:
+        return (xp.maximum(xp.sign(x), 0) * (1 - self.slope) + self.slope) * (y < 6)

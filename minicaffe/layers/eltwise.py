@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import operator
+from collections.abc import Callable
 from typing import Any
 
 from minicaffe.backends.ops import Array, Shape
@@ -12,6 +12,18 @@ from minicaffe.layers.base import MANY, Layer, Run
 from minicaffe.layers.checks import wrong_shape
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import EltwiseParameter
+
+
+def _product(xp: Any, a: Array, b: Array) -> Array:
+    return a * b
+
+
+def _maximum(xp: Any, a: Array, b: Array) -> Array:
+    return xp.maximum(a, b)
+
+
+def _fold(run: Run, formula: Callable[..., Array], *xs: Array) -> Array:
+    return functools.reduce(functools.partial(run.ops.elementwise, formula), xs)
 
 
 @register("Eltwise")
@@ -48,7 +60,7 @@ class Eltwise(Layer):
         if self.operation == EltwiseParameter.SUM:
             *terms, last = (x if c == 1 else c * x for c, x in zip(self.coefficients, xs))
             return run.ops.add(functools.reduce(run.ops.add, terms), last, slope), None
-        y = functools.reduce(operator.mul if self.operation == EltwiseParameter.PROD else run.xp.maximum, xs)
+        y = _fold(run, _product if self.operation == EltwiseParameter.PROD else _maximum, *xs)
         return y, (xs, y)
 
     def backward(self, run: Run, saved: Any, dy: Array) -> list[Array | None]:
@@ -57,7 +69,7 @@ class Eltwise(Layer):
         xs, y = saved
         if self.operation == EltwiseParameter.PROD:  # never y / x, which fails at 0
             return [
-                functools.reduce(operator.mul, xs[:i] + xs[i + 1 :], dy) if needed else None
+                _fold(run, _product, dy, *xs[:i], *xs[i + 1 :]) if needed else None
                 for i, needed in enumerate(run.needs)
             ]
         dxs: list[Array | None] = [None] * len(xs)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import convolution, dense, memory, pointwise, update, windows
+from minicaffe.backends.cpu import convolution, dense, formula, memory, pointwise, threads, update, windows
 from minicaffe.backends.cpu.lrn import lrn
 from minicaffe.backends.cpu.recording import perform
 from minicaffe.backends.cpu.strided import channels_first, contiguous, copy, pixels, zeros
@@ -180,6 +180,15 @@ class CpuOps(Ops):
 
     def affine_grad(self, dy: Array, x: Array, a: Array, b: Array, c: Array, gate: Gate | None) -> Array:
         return pointwise.blend(dy, x, a, b, c, gate, None)
+
+    def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        first = arrays[0]
+        worthwhile = first.size >= threads.GRAIN and self.dtype == np.float32
+        if not (worthwhile and (program := formula.translate(function, len(arrays)))):
+            return function(np, *arrays)
+        if first.ndim < 3 or all(x.flags.c_contiguous for x in arrays):
+            return formula.evaluate(program, list(map(contiguous, arrays)))
+        return channels_first(formula.evaluate(program, list(map(pixels, arrays))))
 
     def add(self, a: Array, b: Array, slope: float | None = None) -> Array:
         return pointwise.combine(np.asarray(a), np.asarray(b), True, 1, slope)

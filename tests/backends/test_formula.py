@@ -1,0 +1,47 @@
+"""Element-wise formulas in the kernel, against the same formulas in NumPy's float64."""
+
+import numpy as np
+import pytest
+import sketch
+
+from minicaffe.backends.cpu import formula
+from minicaffe.backends.cpu.ops import CpuOps
+
+ops = CpuOps(np.dtype(np.float32))
+EDGES = [0, -0.0, 1e-20, 0.25, -0.25, 6, 88.7, 88.8, -87, 200, -200, np.inf, -np.inf, np.nan]
+X = np.concatenate([np.linspace(-87, 88, 20001), np.linspace(-1, 1, 20001), EDGES]).astype(np.float32)
+FORMULAS = {
+    "exp": lambda xp, x: xp.exp(x),
+    "tanh": lambda xp, x: xp.tanh(x),
+    "clip": lambda xp, x: xp.clip(x, -1, 6),
+    "abs": lambda xp, x: xp.abs(-x),
+    "comparisons": lambda xp, x: (x <= 0) * 1.0 + (x < 0.25) * 2.0 + (x == 6) * 4.0,
+    "quotient": lambda xp, x: 3 / x,
+}
+
+
+@pytest.mark.parametrize("function", FORMULAS.values(), ids=FORMULAS)
+def test_each_value_is_right_to_a_few_roundings(function):
+    assert formula.translate(function, 1)
+    with np.errstate(all="ignore"):
+        wanted = function(np, X.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(ops.elementwise(function, X), wanted, rtol=1e-6, atol=1e-37)
+
+
+@pytest.mark.parametrize(
+    "kind, settings",
+    [
+        *((kind, "") for kind in ("Sigmoid", "TanH", "ELU", "BNLL", "AbsVal", "Swish", "Exp", "ReLU6")),
+        ("ReLU6", "relu6_param { negative_slope: 0.1 }"),
+        ("Clip", "clip_param { min: -1 max: 2 }"),
+        ("Log", "log_param { shift: 40 }"),
+        *(("Power", f"power_param {{ power: {power} shift: 40 }}") for power in (0, 1, 3, -2, 0.5)),
+    ],
+)
+def test_large_activations(kind, settings):
+    shape = (3, 19, 21, 23)
+    layers = f"in Input > x {sketch.shaped(shape)}\n s Scale x > s\n it {kind} s > y {settings}"
+    x, dy = 4 * np.random.default_rng(0).standard_normal((2, *shape), np.float32)
+    single, double = (sketch.net(layers, dtype=dtype) for dtype in ("float32", "float64"))
+    for run in (lambda net: net.forward(x=x)["y"], lambda net: net.backward(y=dy)["x"]):
+        np.testing.assert_allclose(run(single), run(double), rtol=1e-5, atol=2e-5)
