@@ -134,18 +134,16 @@ class Engine(Stepper):
             ):
                 return False
         last = chain.nodes[-1]
-        return not any(last.loss_weights) and self._edited_top(last) is None
+        slot = self.blobs[last.top_ids[0]].data_slot
+        edited = record and self._shown_top(last) is not None and slot.identity != record.top
+        return not (edited or any(last.loss_weights))
 
-    def _edited_top(self, node: Node) -> Array | None:
-        """The top of a layer that `saves_top`, if a caller has written to it since, as to mask units."""
-        record = self._records[node.index]
-        if not (record and node.layer.saves_top and self.writers[node.top_ids[0]] == node.index):
+    def _shown_top(self, node: Node) -> Array | None:
+        """The top of a layer that `saves_top`, as its blob has it now: a script may have masked units."""
+        if not node.layer.saves_top or self.writers[node.top_ids[0]] != node.index:
             return None
         slot = self.blobs[node.top_ids[0]].data_slot
-        if slot.is_lent:
-            slot.get(self.ops)
-        edited = slot.identity != record.top and slot.shape == node.top_shapes[0]
-        return slot.get(self.ops) if edited else None
+        return slot.get(self.ops) if slot.shape == node.top_shapes[0] else None
 
     def backward(self, start: int, end: int, once: bool = False) -> None:
         """Run nodes `start` down to `end`. With `once`, free what forward saved as soon as it is used."""
@@ -186,7 +184,7 @@ class Engine(Stepper):
         record = self._records[node.index]
         if node.layer.on_host:
             record = record or Record(Run(backends.host(self.dtype), None, 0, {}), None, [], None)
-        elif record and record.run.ops is self.ops and (top := self._edited_top(node)) is not None:
+        elif record and record.run.ops is self.ops and (top := self._shown_top(node)) is not None:
             record.saved = top
         elif not record or record.saved is MISSING or not self._is_fresh(node, record):
             self.replay(node)

@@ -206,3 +206,14 @@ def test_backward_sees_a_scale_that_was_edited_after_forward(after):
     net.forward(x=[[1, 2]])
     net.params["s"][0].data[...] = 3, 4
     assert net.backward(y=[[1, 1]])["x"].tolist() == [[3, 4]]
+
+
+def test_a_folded_relu_keeps_its_gate_when_a_scale_is_edited_after_forward():
+    net = sketch.net(f"""
+        in Input > x {shaped((1, 1, 1, 2))}
+        c Convolution x > y convolution_param {{ num_output: 1 kernel_size: 1 weight_filler {{ value: 1 }} }}
+        s Scale y > y
+        r ReLU y > y""")
+    net.forward(x=[[[[1, -1]]]])
+    net.params["s"][0].data[...] = -3
+    assert net.backward(y=[[[[1, 1]]]])["x"].ravel().tolist() == [-3, 0]
