@@ -112,9 +112,10 @@ def files():
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (start_up, api, data, files)}
+    if len(sys.argv) == 1:  # a process for each, so that each has its own peak memory
+        sys.exit(any(subprocess.run([sys.executable, __file__, name]).returncode for name in parts))
     minicaffe.init_log(2)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for part in (start_up, data, api, files):  # by rising peak memory
-            if part.__name__ in (sys.argv[1:] or [part.__name__]):
-                part()
+        parts[sys.argv[1]]()

@@ -25,6 +25,8 @@ class Slot:
     written after each change. A `direct` slot, as parameters have, computes on the buffer itself.
     """
 
+    before_change: Callable[[], object] | None = None  # of something that depends on the present contents
+
     def __init__(self, shape: Shape, dtype: np.dtype[Any], direct: bool = False, fill: float = 0.0) -> None:
         self.shape, self.dtype, self.direct, self.fill = shape, dtype, direct, fill
         self.version = next(_clock)  # changes whenever the contents may have
@@ -66,8 +68,14 @@ class Slot:
         self._copy_to(result)
         return result
 
+    def expect_change(self) -> None:
+        if self.before_change is not None:
+            self.before_change()
+            self.before_change = None
+
     def view(self) -> np.ndarray:
         """A writable array that stays live."""
+        self.expect_change()
         self._expose()
         base = self._lease()
         if base is None:
@@ -79,6 +87,7 @@ class Slot:
 
     def write(self, values: Any) -> None:
         """Copy `values` in, with NumPy's broadcasting."""
+        self.expect_change()
         if self._host is None:
             self._claim_buffer()
         assert self._host is not None

@@ -192,6 +192,16 @@ class Stepper:
             node.top_shapes = [top.shape for top in record.tops]  # values may have decided them
         return loss
 
+    def tops_of(self, node: Node) -> list[Array]:
+        """What a host layer gave in the latest pass."""
+        record = self._records[node.index]
+        return list(record and record.tops or [self.blobs[i].data_slot.get(self.ops) for i in node.top_ids])
+
+    def supply(self, node: Node, tops: list[Array]) -> None:
+        """Go on as if a host layer had just given `tops`."""
+        record = self._records[node.index] = self._new_record(node, {})
+        self._store(node, record, tops)
+
     def _loss_weight(self, node: Node, place: int) -> Array | float:
         """An output's diff is its weight, and a caller may change it there."""
         blob = self.blobs[node.top_ids[place]]

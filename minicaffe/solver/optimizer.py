@@ -59,6 +59,7 @@ class Optimizer:
             if not node.lr_mults[place] and slots[0].is_blank:
                 blob.diff_slot.clear()
                 continue
+            blob.data_slot.expect_change()
             for slot in (blob.diff_slot, *slots):
                 slot.resize(shape)
             settings = common._replace(

@@ -14,6 +14,7 @@ import numpy as np
 from minicaffe import seeds
 from minicaffe.backends import devices
 from minicaffe.engine.report import log_warning
+from minicaffe.engine.thrift import Thrift
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike, resolve
@@ -69,6 +70,7 @@ class Solver:
         for path in (part.strip() for listed in param.weights for part in listed.split(",") if part.strip()):
             logger.info("Finetuning from %s", path)
             self._load(resolve(path, document.folder))
+        self._thrift = Thrift(self.net._engine)
         self._optimizer = Optimizer(self.net, param)
         self._snapshots = Snapshots(prefix_of(document), param.snapshot_format == SolverParameter.HDF5)
         self._prepared, self._resumed_from = False, None
@@ -202,6 +204,7 @@ class Solver:
         for _, on_gradients_ready in self._callbacks:
             on_gradients_ready()
         self.apply_update()
+        self._thrift.after_update()
         if self._is_due(divergence.WEIGHT_CHECK_INTERVAL):
             divergence.check_weights(net, self._iter)
         return loss
@@ -209,12 +212,14 @@ class Solver:
     def _gradients(self, net: Net) -> float:
         """Add an iteration's gradients to `net`'s diffs, and give its loss."""
         total, last = 0.0, len(net.layers) - 1
+        thrift = self._thrift if net is self.net else Thrift(net._engine)
         for _ in range(self.param.iter_size):
-            net._engine.drop_diffs()
+            thrift.before_forward()
             total += float(net._run_forward(0, last, once=True))
             if not math.isfinite(total):
                 raise divergence.explain_loss(net, self._iter)
-            net._backward(last, 0, once=True)
+            if self._callbacks or any(net._callbacks) or net._debug_info or not thrift.backward():
+                net._backward(last, 0, once=True)
         return total / self.param.iter_size
 
     def _note_loss(self, loss: float) -> None:

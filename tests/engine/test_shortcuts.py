@@ -7,6 +7,7 @@ from naive import assert_close
 from sketch import conv, dense, shaped
 
 from minicaffe import TEST, TRAIN
+from minicaffe.engine import thrift
 
 SCALE = 'scale_param { bias_term: true filler { type: "gaussian" } bias_filler { type: "gaussian" } }'
 LAYERS = f"""
@@ -95,6 +96,36 @@ def test_after_a_step_every_blob_shows_its_value_and_each_parameter_its_update()
         solver.step(1)
     assert_alike(fast.net, slow.net)
     assert_close(fast.net.params["fc6"][0].diff, before - fast.net.params["fc6"][0].data)
+
+
+def next_batch(solver):
+    sketch.feed(solver.net, 5)
+    solver.net.forward()
+
+
+def zero_weights(solver):
+    solver.net.params["fc6"][0].data[...] = 0
+
+
+@pytest.mark.parametrize("then", [lambda _: None, next_batch, zero_weights, lambda s: s.apply_update()])
+@pytest.mark.parametrize("settings", ["momentum: 0.9", 'type: "RMSProp" iter_size: 2 clip_gradients: 1'])
+def test_diffs_that_a_step_freed_are_rebuilt(settings, then, monkeypatch):
+    settings += ' base_lr: 0.001 lr_policy: "fixed" weight_decay: 0.01'
+    layers = LAYERS.replace("    c1 Conv", "    d0 Dropout x > x\n    c1 Conv")
+    keeping = sketch.solver(layers, settings)
+    monkeypatch.setattr(thrift, "WORTHWHILE", 0)
+    freeing = sketch.solver(layers, settings)
+    for solver in (freeing, keeping):
+        sketch.feed(solver.net)
+        solver.step(3)
+    assert freeing._thrift._past.diffs is None
+    for solver in (freeing, keeping):
+        then(solver)
+    assert_alike(freeing.net, keeping.net)
+    for solver in (freeing, keeping):
+        solver.step(1)
+    assert freeing._thrift._past is None
+    assert_alike(freeing.net, keeping.net)
 
 
 def serve(nets, seeds, look=False):
