@@ -9,8 +9,8 @@ from minicaffe.proto.caffe_pb2 import SolverParameter
 EPOCHS = 10
 UNCOUNTED = 1000  # iterations, where the number of items is not known
 FEWEST = 200
-FIRST_TRY = 2.4e12  # FLOPs to spend on the bundled sample
-TESTS = 10  # in a run, unless they would cost more than a tenth of the training
+FIRST_TRY = 2e12  # FLOPs to spend on the bundled sample
+TESTS = 10  # in a run, unless they would cost more than a twentieth of the training
 
 _BY_TYPE: dict[str, dict[str, float]] = {
     "SGD": {"base_lr": 0.02, "momentum": 0.9},
@@ -27,7 +27,7 @@ def iterations(items: int | None, batch_size: int, sample_step_flops: int = 0) -
     count = EPOCHS * items / batch_size if items else UNCOUNTED
     if sample_step_flops:
         count = min(count, FIRST_TRY / sample_step_flops)
-    return max(FEWEST, round(count / 100) * 100)
+    return max(FEWEST, round(count / 50) * 50)
 
 
 def fill_training(solver: SolverParameter, batch_size: int) -> None:
@@ -50,7 +50,7 @@ def fill_testing(solver: SolverParameter, items: int | None, batch_size: int, tr
     if not solver.test_iter:
         solver.test_iter.append(math.ceil(items / batch_size) if items else UNCOUNTED // 10)
     cost = solver.test_iter[-1] * batch_size / train_batch_size / 3  # in training steps
-    counts = (n for n in range(TESTS, 1, -1) if solver.max_iter % n == 0 and n * cost <= solver.max_iter / 10)
+    counts = (n for n in range(TESTS, 1, -1) if solver.max_iter % n == 0 and n * cost <= solver.max_iter / 20)
     if not solver.HasField("test_interval"):
         _fill(
             solver,

@@ -106,7 +106,7 @@ def test_defaults_suit_the_solver_type(kind, rate):
 def test_the_length_of_a_run_follows_the_data_and_the_cost():
     assert defaults.iterations(64_000, 64) == 10_000
     assert defaults.iterations(4000, 64, sample_step_flops=10**9) == 600
-    assert defaults.iterations(4000, 64, sample_step_flops=8 * 10**9) == 300
+    assert defaults.iterations(4000, 64, sample_step_flops=8 * 10**9) == 250
     assert defaults.iterations(4000, 16, sample_step_flops=10**12) == 200
 
 
