@@ -34,13 +34,14 @@ PROPOSAL = """layer { name: "p" type: "Python" bottom: "scores" bottom: "deltas"
 
 
 @pytest.fixture
-def export(tmp_path, monkeypatch):
+def export(tmp_path, monkeypatch, capsys):
     """Exports `text` and `more`, with the random weights of `text`. Gives the exit status."""
     monkeypatch.chdir(tmp_path)
 
     def run(text, more="", *flags):
         Path("net").write_text(text)
         caffe.Net("net", caffe.TEST).save("weights")
+        capsys.readouterr()  # that net's log is not the command's
         Path("net").write_text(text + more)
         return main(["export", "net", "weights", "-o", "model.onnx", *flags])
 
