@@ -112,9 +112,9 @@ class Engine(Stepper):
 
     # Backward
 
-    def backward_steps(self, start: int, end: int, fuse: bool = True) -> Iterator[Step]:
+    def backward_steps(self, start: int, end: int) -> Iterator[Step]:
         while start >= end:
-            chain = self._chain_ends.get(start) if fuse else None
+            chain = self._chain_ends.get(start)
             if chain and chain.has_backward and chain.nodes[0].index >= end and self._can_fuse(chain):
                 yield chain
                 start -= len(chain.nodes)

@@ -7,7 +7,7 @@ from then on played back into the same arrays. Other layers run as usual.
 
 from __future__ import annotations
 
-import dataclasses
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,16 +24,12 @@ if TYPE_CHECKING:
 LARGEST_ENTRY = 1 << 20  # values; copying more into a stretch would cost more than it saves
 
 
-@dataclasses.dataclass
+@dataclass
 class Stretch:
     start: int  # its first node
-    entries: list[tuple[Slot, np.ndarray]] = dataclasses.field(
-        default_factory=list
-    )  # from outside, copied in
-    calls: Calls = dataclasses.field(default_factory=list)
-    tops: dict[int, tuple[int, np.ndarray]] = dataclasses.field(
-        default_factory=dict
-    )  # by blob: writer, value
+    entries: list[tuple[Slot, np.ndarray]] = field(default_factory=list)  # from outside, copied in
+    calls: Calls = field(default_factory=list)
+    tops: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # by blob: writer, value
 
 
 class Repeater:

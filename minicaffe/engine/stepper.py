@@ -84,9 +84,9 @@ class Stepper:
         self.seed, self.origins, self.counts, self.states = seed, origins, counts, states
         self._seed_epoch = seeds.epoch()
 
-    def forward_steps(self, start: int, end: int, fuse: bool = True) -> Iterator[Step]:
+    def forward_steps(self, start: int, end: int) -> Iterator[Step]:
         while start <= end:
-            chain = self._chains.get(start) if fuse else None
+            chain = self._chains.get(start)
             if chain and chain.nodes[-1].index <= end:
                 yield chain
                 start += len(chain.nodes)

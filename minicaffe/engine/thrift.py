@@ -87,7 +87,6 @@ class Thrift:
         for slot in self._guarded:
             slot.before_change = None
         self._past, self._guarded = None, []
-        self._engine.drop_diffs()
         self._before = list(self._engine.counts), list(self._engine.states)
 
     def backward(self) -> bool:

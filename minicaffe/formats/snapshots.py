@@ -121,7 +121,7 @@ def weights_of(state_path: PathLike, state: State) -> Path:
     Its own folder comes first: after a move or a copy, the recorded path may hold another run's weights.
     """
     beside = Path(state_path).parent / PureWindowsPath(state.learned_net).name  # splits at either slash
-    for path in (beside, _twin(Path(state_path)), Path(state.learned_net)):
+    for path in (beside, weights_beside(Path(state_path)), Path(state.learned_net)):
         if os.path.isfile(path) and path != Path(state_path):
             return path
     message = f"cannot find {quoted(state.learned_net)}, the weights that go with {quoted(state_path)}"
@@ -136,7 +136,7 @@ def newest(prefix_or_folder: PathLike) -> Path | None:
     return max(latest, key=os.path.getmtime, default=None)
 
 
-def _twin(state_path: Path) -> Path:
+def weights_beside(state_path: Path) -> Path:
     return state_path.parent / ".caffemodel".join(state_path.name.rsplit(".solverstate", 1))
 
 
@@ -144,6 +144,6 @@ def _states(folder: Path) -> dict[str, dict[Path, tuple[int, int]]]:
     """The generation and iteration of each state that has its weights, by prefix."""
     runs: dict[str, dict[Path, tuple[int, int]]] = {}
     for path in sorted(folder.glob("*.solverstate*")):
-        if (match := _STATE_NAME.fullmatch(path.name)) and path.is_file() and _twin(path).is_file():
+        if (match := _STATE_NAME.fullmatch(path.name)) and path.is_file() and weights_beside(path).is_file():
             runs.setdefault(match[1], {})[path] = read_generation(path), int(match[2])
     return runs

@@ -212,13 +212,16 @@ class Solver:
     def _gradients(self, net: Net) -> float:
         """Add an iteration's gradients to `net`'s diffs, and give its loss."""
         total, last = 0.0, len(net.layers) - 1
-        thrift = self._thrift if net is self.net else Thrift(net._engine)
+        thrift = self._thrift if net is self.net else None  # other nets are replicas on GPUs
         for _ in range(self.param.iter_size):
-            thrift.before_forward()
+            if thrift:
+                thrift.before_forward()
+            net._engine.drop_diffs()
             total += float(net._run_forward(0, last, once=True))
             if not math.isfinite(total):
                 raise divergence.explain_loss(net, self._iter)
-            if self._callbacks or any(net._callbacks) or net._debug_info or not thrift.backward():
+            observed = self._callbacks or any(net._callbacks) or net._debug_info
+            if observed or not (thrift and thrift.backward()):
                 net._backward(last, 0, once=True)
         return total / self.param.iter_size
 

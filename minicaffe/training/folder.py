@@ -91,7 +91,7 @@ class RunFolder:
         state = self.newest_state()
         if state is None:
             raise MissingData(f"the run in {quoted(self.path)} has saved no weights")
-        return state.with_name(".caffemodel".join(state.name.rsplit(".solverstate", 1)))
+        return snapshots.weights_beside(state)
 
     def begin(self, source: Path, prefix: str) -> Path | None:
         """Make room for a new run. Gives the folder to which an earlier run was moved, if there was one."""
