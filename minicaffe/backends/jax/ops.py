@@ -51,7 +51,7 @@ class JaxOps(Ops):
 
     def __init__(self, device: Any, precision: str, replica: int = 0) -> None:
         self.device, self.precision, self.replica = device, precision, replica
-        self.sharding = jax.sharding.SingleDeviceSharding(device)
+        self.sharding = jax.sharding.make_single_device_sharding(device)
         self._operand = jnp.bfloat16 if precision == "bfloat16" else jnp.float32
         levels = {"float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
         self._level = levels.get(precision, lax.Precision.DEFAULT)

@@ -25,7 +25,7 @@ class Team:
 
     def compile(self, function: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]) -> Callable[..., Any]:
         """`function` takes shared, donated shared, and own arrays. It gives shared and own ones."""
-        here = jax.sharding.SingleDeviceSharding(self.devices[0])
+        here = jax.sharding.make_single_device_sharding(self.devices[0])
         return jax.jit(function, in_shardings=here, out_shardings=here, donate_argnums=1)
 
     # Within such a function
