@@ -63,6 +63,12 @@ class Slot:
         self._value = self._ops.evaluate(self._value)
         return np.asarray(self._value)
 
+    def take(self) -> np.ndarray:
+        """Like `peek`, for the engine when it keeps a copy of its own."""
+        if self._lent and self._host is not None:
+            self._value, self._lent = None, self.is_watched
+        return self.peek()
+
     def copy(self) -> np.ndarray:
         result = np.empty(self.shape, self.dtype)
         self._copy_to(result)
@@ -133,10 +139,16 @@ class Slot:
         else:
             self._buffer = None
 
-    def refresh(self, ops: Ops, value: Array) -> None:
+    def holds(self, value: Array) -> bool:
+        """Whether the contents are `value` itself, with no buffer that a caller may have changed."""
+        return value is self._value and self._host is None
+
+    def refresh(self, ops: Ops, value: Array, shape: Shape) -> None:
         """Like `set`, for a `value` that may be the one held, written anew."""
-        if value is not self._value or self._host is not None:
-            self.set(ops, value)
+        if value is self._value and self._host is None:
+            self.version = next(_clock)
+        else:
+            self.set(ops, value, shape)
 
     def defer(self, ops: Ops | None, make: Callable[[], Array], shape: Shape) -> None:
         """Hold what `make` gives, and call it only if someone looks. With no `ops`, it gives a host array."""

@@ -290,7 +290,8 @@ class Net:
 
     def share_with(self, other: Net) -> None:
         """From now on, use the weights of `other`'s layers of the same names."""
-        self._parameters.share(other._parameters)
+        if self._parameters.share(other._parameters):
+            self._engine.break_routine()
 
     def clear_param_diffs(self) -> None:
         for _, _, blob in self._parameters.learnable:

@@ -45,3 +45,44 @@ def feed(net, seed=0):
     for name in net.inputs:
         shape = net.blobs[name].shape
         net.blobs[name].data[...] = rng.integers(2, size=shape) if name == "label" else rng.normal(size=shape)
+
+
+def is_played_back(net, backward=False):
+    stretches = net._engine._repeating._stretches
+    return all(stretch.habit.routine and (stretch.back or not backward) for stretch in stretches)
+
+
+def forbid_playback(monkeypatch):
+    monkeypatch.setattr("minicaffe.engine.routine.Habit.run", lambda *_: None)
+
+
+SCALE = 'scale_param { bias_term: true filler { type: "gaussian" } bias_filler { type: "gaussian" } }'
+# Every kind of fused chain, and most of the kernels.
+MIXED = f"""
+    in Input > x,label {shaped((3, 4, 14, 14), (3,))}
+    c1 Convolution x > c1 {conv(32, 3, "pad: 1")}
+    n1 BatchNorm c1 > c1
+    s1 Scale c1 > c1 {SCALE}
+    r1 ReLU c1 > c1
+    c2 Convolution c1 > c2 {conv(32, 3, "pad: 1 group: 32")}
+    n2 BatchNorm c2 > n2
+    s2 Scale n2 > n2 {SCALE}
+    r2 ReLU n2 > n2 relu_param {{ negative_slope: 0.1 }}
+    c3 Convolution n2 > c3 {conv(32, 5, "pad: 2")}
+    t3 TanH c3 > c3
+    p3 PReLU c3 > c3
+    sum Eltwise c1,c3 > sum
+    r3 ReLU sum > sum
+    s4 Scale sum > s4 {SCALE}
+    r4 ReLU s4 > s4
+    lrn LRN s4 > lrn
+    up Deconvolution lrn > up {conv(8, 1, "stride: 2")}
+    max Pooling up > max pooling_param {{ kernel_size: 3 stride: 2 pad: 1 }}
+    ave Pooling up > ave pooling_param {{ pool: AVE kernel_size: 3 stride: 2 pad: 1 }}
+    both Concat max,ave > both
+    flat Flatten both > flat
+    fc6 InnerProduct flat > fc6 {dense(40)}
+    r6 ReLU fc6 > fc6
+    d6 Dropout fc6 > fc6
+    fc7 InnerProduct fc6 > fc7 {dense(2)}
+    loss SoftmaxWithLoss fc7,label > loss"""

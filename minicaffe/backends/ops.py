@@ -97,6 +97,10 @@ class Ops(ABC):
     def embed(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
         """Zeros of `shape`, with `x` at `region`: the gradient of slicing."""
 
+    def take(self, rows: Array, index: Array) -> Array:
+        """`rows[index]`, for an index that is in range."""
+        return self.xp.take(rows, index, axis=0)
+
     @abstractmethod
     def scatter_add(self, rows: Array, index: Array, count: int) -> Array:
         """`count` rows, of which row i sums the `rows[j]` with `index[j] == i`: the gradient of indexing."""

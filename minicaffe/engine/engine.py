@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from minicaffe import backends, seeds
 from minicaffe.backends.ops import Array
+from minicaffe.blob import Blob
 from minicaffe.engine.fusion import MISSING, Chain, Normalized, Step, nodes_of
 from minicaffe.engine.stepper import Record, Stepper, as_list
 from minicaffe.errors import CaffeError
-from minicaffe.graph import Node
+from minicaffe.graph import Graph, Node
 from minicaffe.graph.node import Version
 from minicaffe.layers.base import Run
 
@@ -29,15 +30,19 @@ class Engine(Stepper):
 
     place = 0  # which of the chosen GPUs it runs on
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def __init__(self, graph: Graph, params: list[list[Blob]], dtype: np.dtype[Any]) -> None:
+        super().__init__(graph, params, dtype)
+        self._repeaters: dict[tuple[bool, frozenset[int]], Repeater] = {}
+        self._repeating: Repeater | None = None
+
+    def running(self) -> AbstractContextManager[None]:
+        """The context of every pass."""
         if (ops := backends.current(self.dtype, self.place)) is not self.ops:
             self.break_routine()
             self.ops, self.states = ops, [state and list(map(ops.asarray, state)) for state in self.states]
         if self._seed_epoch != seeds.epoch():
-            self.seed, self.origins, self._seed_epoch = seeds.next_seed(), list(self.counts), seeds.epoch()
-        with np.errstate(all="ignore"):  # a solver reports NaN once, with its layer
-            yield
+            self.resume(seeds.next_seed(), list(self.counts), self.counts, self.states)
+        return np.errstate(all="ignore")  # a solver reports NaN once, with its layer
 
     @functools.cached_property
     def compiled(self) -> Passes:
@@ -45,15 +50,27 @@ class Engine(Stepper):
 
         return Passes(self)
 
-    @functools.cached_property
-    def repeater(self) -> Repeater:
-        from minicaffe.engine.repeat import Repeater  # it imports Numba
+    def resume(self, seed: int, origins: list[int], counts: list[int], states: list[Any]) -> None:
+        self.break_routine()
+        self.seed, self.origins, self.counts, self.states = seed, origins, counts, states
+        self._seed_epoch = seeds.epoch()
 
-        return Repeater(self)
+    def repeater(self, training: bool = False, freed: frozenset[int] = frozenset()) -> Repeater:
+        """What runs whole passes of one kind on the CPU."""
+        if (repeater := self._repeaters.get((training, freed))) is None:
+            from minicaffe.engine.repeat import Repeater  # it imports Numba
+
+            repeater = self._repeaters[training, freed] = Repeater(self, training, freed)
+        if repeater is not self._repeating:
+            self.break_routine()
+            self._repeating = repeater
+        return repeater
 
     def break_routine(self) -> None:
-        """Note that something other than a whole forward pass has happened."""
-        self.__dict__.pop("repeater", None)
+        """Note that something is about to happen other than the usual pass."""
+        if self._repeating:
+            self._repeating.drop()
+            self._repeating = None
 
     def forward(self, start: int, end: int, once: bool = False) -> Array | float:
         """Run nodes `start` to `end`, and give their loss. With `once`, keep nothing derived from weights."""
@@ -61,7 +78,7 @@ class Engine(Stepper):
             if self.ops.compiles:
                 return self.compiled.forward(start, end, once)
             if not once and end - start + 1 == len(self.graph.nodes):
-                return self.repeater.forward(self)
+                return self.repeater().forward(self)
             self.break_routine()
             return self.forward_range(start, end, once)
 
@@ -147,19 +164,33 @@ class Engine(Stepper):
 
     def backward(self, start: int, end: int, once: bool = False) -> None:
         """Run nodes `start` down to `end`. With `once`, free what forward saved as soon as it is used."""
-        self.break_routine()
         with self.running():
             if self.ops.compiles:
                 self.compiled.backward(start, end, once)
                 return
+            if once or start - end + 1 < len(self.graph.nodes):
+                self.break_routine()
+            elif self.repeater().backward(self):
+                return
             for step in self.backward_steps(start, end):
                 self.backward_step(step, once)
+
+    def backward_all(self, once: bool, freed: Collection[int] = ()) -> None:
+        """The whole pass of a self-contained net. The diffs of the `freed` blobs go once they are used."""
+        for step in self.backward_steps(len(self.graph.nodes) - 1, 0):
+            node = nodes_of(step)[0]
+            if node.layer.on_host:
+                continue
+            self.backward_step(step, once)
+            for index in node.top_ids if freed else ():
+                if index in freed and index not in node.bottom_ids:
+                    self.blobs[index].diff_slot.clear()
 
     def backward_step(self, step: Step, once: bool = False) -> None:
         nodes = nodes_of(step)
         try:
             if isinstance(step, Normalized):
-                self._backward_chain(step)
+                self._backward_chain(step, once)
             else:
                 self._backward_node(nodes[0], once)
         except CaffeError as error:
@@ -168,13 +199,16 @@ class Engine(Stepper):
             if once and not node.layer.on_host and (record := self._records[node.index]):
                 record.saved, record.fused = MISSING, None
 
-    def _backward_chain(self, chain: Normalized) -> None:
+    def _backward_chain(self, chain: Normalized, once: bool) -> None:
         first, top = chain.nodes[0], self.blobs[chain.nodes[0].top_ids[0]]
         record = self._records[first.index]
         assert record
         dx, dparams, top_diff = chain.backward(record.run, record.fused, self._diff(top))
         if not (first.needs[0] and first.bottom_ids == first.top_ids):
-            top.diff_slot.defer(self.ops, top_diff, top.shape)
+            if once:
+                top.diff_slot.defer(self.ops, top_diff, top.shape)
+            else:  # it must outlast the arrays of this forward pass
+                top.diff_slot.set(self.ops, top_diff())
         for node, diffs in zip(chain.nodes, dparams):
             self._give_diffs(node, [dx, *diffs], bottoms=node is first)
 

@@ -176,8 +176,8 @@ class Parameters:
                 cure += f"; unused there: {_listing(list(dict.fromkeys(alike + self._spare)))}"
             raise self.graph.blame(missing[0], CaffeError(message, help=cure, field=("name",)))
 
-    def share(self, other: Parameters) -> None:
-        """Use the data of `other`'s layers of the same names from now on. Diffs stay apart."""
+    def share(self, other: Parameters) -> bool:
+        """Use the data, not the diffs, of `other`'s layers of the same names. Gives whether that is news."""
         nodes, replaced = other.graph.nodes, {}
         for index, node in self._namesakes([n.name for n in nodes], [bool(n.params) for n in nodes]):
             if node is None:
@@ -196,6 +196,7 @@ class Parameters:
         for blob in (blob for blobs in self.blobs for blob in blobs if id(blob.data_slot) in replaced):
             blob.data_slot = replaced[id(blob.data_slot)]
             self._supplied.add(id(blob.data_slot))
+        return any(old != id(slot) for old, slot in replaced.items())
 
     def saved(self, with_diffs: bool = False) -> list[SavedLayer]:
         return [

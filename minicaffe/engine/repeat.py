@@ -1,100 +1,227 @@
-"""Forward passes that repeat the one before on new data, as in serving a model on the CPU.
-
-Between the kernels of a small net, Python takes longer than they do. So once the weights and the input
-shapes have stood still for a pass, the kernel calls of each run of `repeatable` layers are recorded, and
-from then on played back into the same arrays. Other layers run as usual.
-"""
+"""Whole passes on the CPU, as routines. Host layers run as usual, between them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import contextlib
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minicaffe.backends.cpu.recording import Calls, Recorder
-from minicaffe.backends.cpu.strided import copy
+from minicaffe.backends.cpu.noted import plain
+from minicaffe.backends.cpu.recording import Unrecordable
 from minicaffe.backends.ops import Array
-from minicaffe.blob import Slot
+from minicaffe.blob import Blob
 from minicaffe.engine.fusion import Step, nodes_of
+from minicaffe.engine.routine import CONSTANT, COPIED, PINNED, Habit, Outdated, Routine
+from minicaffe.engine.stepper import Record
+from minicaffe.errors import CaffeError
+from minicaffe.graph import Node
 
 if TYPE_CHECKING:
     from minicaffe.engine.engine import Engine
 
-LARGEST_ENTRY = 1 << 20  # values; copying more into a stretch would cost more than it saves
+
+class _OnDemand(dict[int, Any]):
+    def __init__(self, make: Callable[[int], Any]) -> None:
+        self.make = make
+
+    def __missing__(self, index: int) -> Any:
+        return self.setdefault(index, self.make(index))
 
 
-@dataclass
-class Stretch:
-    start: int  # its first node
-    entries: list[tuple[Slot, np.ndarray]] = field(default_factory=list)  # from outside, copied in
-    calls: Calls = field(default_factory=list)
-    tops: dict[int, tuple[int, np.ndarray]] = field(default_factory=dict)  # by blob: writer, value
+def _is_hosted(step: Step) -> bool:
+    return nodes_of(step)[0].layer.on_host
+
+
+class _Stretch:
+    """Consecutive steps, none of a host layer. In `training`, their backward pass goes with them."""
+
+    def __init__(self, engine: Engine, steps: Sequence[Step], training: bool, freed: Collection[int]) -> None:
+        self.steps, self.training, self.freed = steps, training, freed
+        self.nodes = [node for step in steps for node in nodes_of(step)]
+        self.indices = [node.index for node in self.nodes]
+        self._loss_diffs = {
+            engine.blobs[index].diff_slot
+            for node in self.nodes
+            if any(node.loss_weights)
+            for index in node.top_ids
+        }
+        self.habit = Habit()
+        self.twin: Engine | None = None  # what the routine was recorded on, if backward may want it
+        self.back: Routine | None = None
+        self._backs = 0  # how many were recorded
+        self.states: dict[int, tuple[list[Array], list[Array]]] = {}  # of recurrent layers: before, after
+
+    def work(self, engine: Engine) -> Array | float:
+        if self.training:
+            engine.drop_diffs()
+        loss = sum((engine.forward_step(step, self.training) for step in self.steps), 0.0)
+        if self.training:
+            engine.backward_all(True, self.freed)
+        return loss
+
+    def run(self, engine: Engine) -> Array | float:
+        for index, (before, _) in self.states.items():
+            for array, values in zip(before, engine.states[index]):
+                array[...] = values
+        if not (routine := self.habit.run(functools.partial(self._record, engine))):
+            self._forget()
+            return self.work(engine)
+        counts = engine.counts
+        for index in self.indices:
+            counts[index] += 1
+        for index, (_, after) in self.states.items():
+            engine.states[index] = [array.copy() for array in after]
+        return routine.result
+
+    def drop(self) -> None:
+        self.habit.drop()
+        self._forget()
+
+    def _forget(self) -> None:
+        self.twin, self.back, self._backs, self.states = None, None, 0, {}
+
+    def backward(self, engine: Engine) -> bool:
+        """Follow the routine with its backward pass, unless a caller has changed what that depends on."""
+        routine, twin = self.habit.routine, self.twin
+        if not (routine and twin and routine.is_intact(self._loss_diffs)):
+            return False
+
+        def work(back: Routine) -> None:
+            for index in self.indices:
+                node = engine.graph.nodes[index]
+                pairs = [(twin.blobs[i], engine.blobs[i]) for i in node.bottom_ids + node.top_ids]
+                for blob, real in [*pairs, *zip(twin.params[index], engine.params[index])]:
+                    blob.diff_slot = back.slot(real.diff_slot)
+            twin.backward_all(False)
+
+        # The first pass may find the parameters' diffs blank, and the rest add to them: hence two tries.
+        with contextlib.suppress(Unrecordable, CaffeError):
+            with contextlib.suppress(Outdated):
+                if self.back:
+                    self.back.play()
+                    return True
+            if self._backs < 2:
+                self.back, self._backs = Routine(engine.ops, work, follows=routine), self._backs + 1
+                return True
+        return False
+
+    def _record(self, engine: Engine) -> Routine:
+        twin = copy.copy(engine)
+        twin.counts, twin.writers, twin.states = (
+            list(engine.counts),
+            list(engine.writers),
+            list(engine.states),
+        )
+        twin._records, twin._caches = list(engine._records), {}
+        twin._repeaters, twin._repeating = {}, None
+        updated = {
+            engine.params[index][place].data_slot
+            for index in self.indices
+            if (record := engine._records[index])
+            for place in record.run.updates
+        }
+        for step in [] if self.training else self.steps:
+            slots = [blob.data_slot for node in nodes_of(step) for blob in engine.params[node.index]]
+            versions = [-1 if slot.is_lent else slot.version for slot in slots]
+            if slots and updated.isdisjoint(slots) and engine._caches.get(step, [None])[0] != versions:
+                raise Outdated  # the weights must stand still, or the routine would pack them every time
+            for key in {step, *nodes_of(step)}.intersection(engine._caches):
+                twin._caches[key] = engine._caches[key][0], dict(engine._caches[key][1])
+        states = {i: [np.array(x) for x in engine.states[i]] for i in self.indices if engine.states[i]}
+        self._make_room(engine)
+
+        def work(routine: Routine) -> Array | float:
+            def param(real: Blob) -> Blob:
+                way = COPIED if real.data_slot in updated else PINNED if self.training else CONSTANT
+                return routine.blob(real, way)
+
+            twin.ops = routine.ops
+            twin.blobs = _OnDemand(lambda index: routine.blob(engine.blobs[index]))  # type: ignore[assignment]
+            twin.params = _OnDemand(lambda index: list(map(param, engine.params[index])))  # type: ignore[assignment]
+            for index, arrays in states.items():
+                twin.states[index] = list(map(routine.variable, arrays))
+            loss = self.work(twin)
+            if any(x.shape != y.shape for i in states for x, y in zip(states[i], twin.states[i])):
+                raise Outdated
+            twin.blobs, twin.params = dict(twin.blobs), dict(twin.params)  # type: ignore[assignment, arg-type]
+            return loss
+
+        routine = Routine(engine.ops, work)
+        self.twin, engine.writers = None if self.training else twin, twin.writers
+        self.states = {index: (arrays, plain(twin.states[index])) for index, arrays in states.items()}
+        for index in self.indices:  # enough to run the node again, should anything want what it saved
+            if record := twin._records[index]:
+                run = dataclasses.replace(record.run, ops=engine.ops, state=None)
+                engine._records[index] = Record(run, states.get(index), [])
+        return routine
+
+    def _make_room(self, engine: Engine) -> None:
+        """Let go of the last pass's arrays, so that the routine can have their memory."""
+        read: set[Any] = set()
+        written: set[Any] = set()
+        for node in self.nodes:
+            read.update({engine.blobs[index].data_slot for index in node.bottom_ids} - written)
+            written.update(engine.blobs[index].data_slot for index in node.top_ids)
+            if record := engine._records[node.index]:
+                engine._records[node.index] = Record(record.run, record.state, [])
+        for slot in written - read:
+            if not slot.is_watched:
+                slot.clear()
+        if self.training:
+            engine.drop_diffs()
 
 
 class Repeater:
-    def __init__(self, engine: Engine) -> None:
-        self._params = [blob for blobs in engine.params for blob in blobs]
-        self._inputs = [
-            engine.blobs[i] for node in engine.graph.nodes if not node.bottoms for i in node.top_ids
-        ]
-        self._setting: Any = None
-        self._program: list[Step | Stretch] = []
+    """One kind of pass over and over: forward, with or without backward, or else `training` steps."""
 
-    def forward(self, engine: Engine) -> Array | float:
-        """A whole forward pass. A parameter's version changes in each pass while a view of it is alive."""
-        setting = [blob.data_slot.version for blob in self._params], [blob.shape for blob in self._inputs]
-        if setting != self._setting:
-            self._setting, self._program = setting, []
-            return engine.forward_range(0, len(engine.graph.nodes) - 1)
-        return self._play(engine) if self._program else self._record(engine)
-
-    def _record(self, engine: Engine) -> Array | float:
-        recorder, loss = Recorder(), 0.0
-        program: list[Step | Stretch] = []
-        owned: set[Slot] = set()  # those that hold one of the program's arrays
-        for step in engine.forward_steps(0, len(engine.graph.nodes) - 1):
-            nodes = nodes_of(step)
-            slots = dict.fromkeys(engine.blobs[index].data_slot for index in nodes[0].bottom_ids)
-            entering = [slot for slot in slots if slot not in owned]
-            tops = {index: engine.blobs[index].data_slot for index in nodes[-1].top_ids}
-            if sum(slot.get(engine.ops).size for slot in entering) > LARGEST_ENTRY or not all(
-                node.layer.repeatable and not any(node.loss_weights) for node in nodes
-            ):
-                loss = loss + engine.forward_step(step)
-                program.append(step)
-                owned.difference_update(tops.values())
-                continue
-            stretch = program[-1] if program else None
-            if not isinstance(stretch, Stretch):
-                program.append(stretch := Stretch(nodes[0].index))
-            for slot in entering:
-                slot.set(engine.ops, np.array(slot.get(engine.ops), order="K"))
-                stretch.entries.append((slot, slot.get(engine.ops)))
-            with recorder.into(stretch.calls):
-                engine.forward_step(step)
-            stretch.tops.update(
-                (index, (nodes[-1].index, slot.get(engine.ops))) for index, slot in tops.items()
+    def __init__(self, engine: Engine, training: bool, freed: Collection[int]) -> None:
+        steps = list(engine.forward_steps(0, len(engine.graph.nodes) - 1))
+        if engine.is_self_contained:
+            steps.sort(key=lambda step: not _is_hosted(step))
+        self._parts: list[Node | _Stretch] = []
+        for hosted, group in itertools.groupby(steps, _is_hosted):
+            run = list(group)
+            self._parts += (
+                [nodes_of(step)[0] for step in run] if hosted else [_Stretch(engine, run, training, freed)]
             )
-            owned.update(entering, tops.values())
-        self._program = program
+        self._stretches = [part for part in self._parts if isinstance(part, _Stretch)]
+        # After its first pass an Input layer has nothing to do, unless its blobs are overwritten or weighed.
+        self._later_parts = [
+            part
+            for part in self._parts
+            if isinstance(part, _Stretch)
+            or part.type != "Input"
+            or any(part.loss_weights)
+            or not engine._overwritten.isdisjoint(part.top_ids)
+        ]
+
+    def forward(self, engine: Engine, before_stretch: Callable[[], None] | None = None) -> Array | float:
+        loss: Array | float = 0.0
+        for part in self._parts:
+            if isinstance(part, _Stretch):
+                if before_stretch:
+                    before_stretch()
+                loss = loss + part.run(engine)
+            else:
+                loss = loss + engine.forward_step(part)
+        self._parts = self._later_parts
         return loss
 
-    def _play(self, engine: Engine) -> Array | float:
-        ops, blobs, writers, loss = engine.ops, engine.blobs, engine.writers, 0.0
-        for part in self._program:
-            if not isinstance(part, Stretch):
-                loss = loss + engine.forward_step(part)
-                continue
-            for slot, entry in part.entries:
-                value = np.asarray(slot.get(ops))
-                if value.shape != entry.shape:  # the data decided it, as a detector's boxes do
-                    engine.break_routine()
-                    return loss + engine.forward_range(part.start, len(engine.graph.nodes) - 1)
-                copy(entry, value)
-            for function, arguments in part.calls:
-                function(*arguments)
-            for index, (writer, value) in part.tops.items():
-                writers[index] = writer
-                blobs[index].data_slot.refresh(ops, value)
-        return loss
+    def backward(self, engine: Engine) -> bool:
+        """Run the whole backward pass after a forward one, or give False if it must be done as usual."""
+        if engine.is_self_contained and self._stretches and self._stretches[0].backward(engine):
+            return True
+        for stretch in self._stretches:
+            if stretch.habit.routine:
+                stretch.drop()
+        return False
+
+    def drop(self) -> None:
+        for stretch in self._stretches:
+            stretch.drop()

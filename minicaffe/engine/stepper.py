@@ -55,6 +55,12 @@ class Stepper:
         for node in nodes:  # the tops of a Split that works in place cannot show its bottom
             if node.type == "Split" and node.bottom_ids[0] in node.top_ids:
                 self._overwritten.update(node.top_ids)
+        # Host layers only bring data, so that the rest of a pass can be run again or played back as one.
+        self.is_self_contained = not any(
+            node.layer.on_host
+            and (node.bottoms or node.params or (node.type == "Python" and node.runs_backward))
+            for node in nodes
+        )
         self.blobs = self._make_blobs()
         self.counts = [0] * len(nodes)  # of forward calls
         self.states: list[Any] = [None] * len(nodes)
@@ -79,10 +85,6 @@ class Stepper:
                 if (node.index, place) not in self.graph.read:
                     blob.diff_slot.fill = node.loss_weights[place]
         return list(blobs.values())
-
-    def resume(self, seed: int, origins: list[int], counts: list[int], states: list[Any]) -> None:
-        self.seed, self.origins, self.counts, self.states = seed, origins, counts, states
-        self._seed_epoch = seeds.epoch()
 
     def forward_steps(self, start: int, end: int) -> Iterator[Step]:
         while start <= end:
@@ -171,7 +173,7 @@ class Stepper:
     def _commit(self, node: Node, record: Record) -> None:
         index = node.index
         self._records[index], self.states[index] = record, record.run.state
-        self.counts[index] += not node.layer.repeatable  # the same whether or not it was played back
+        self.counts[index] += 1
         for place, value in record.run.updates.items():
             slot = self.params[index][place].data_slot
             slot.set(self.ops, value)
@@ -189,6 +191,8 @@ class Stepper:
                 loss = loss + (blob.data_slot.get(self.ops) * self._loss_weight(node, place)).sum()
         if node.layer.on_host and not self._overwritten.isdisjoint(node.top_ids):
             record.tops = [self.blobs[index].data_slot.get(self.ops) for index in node.top_ids]
+            if node.layer.keeps_tops and not self.ops.compiles:  # a routine may write over its own array
+                record.tops = list(map(np.array, record.tops))
             node.top_shapes = [top.shape for top in record.tops]  # values may have decided them
         return loss
 

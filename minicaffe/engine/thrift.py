@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from minicaffe.backends.ops import Array
@@ -56,59 +57,56 @@ class _PastStep:
                     twin.forward_step(step, once=True)
             for index, seed in self.seeds.items():
                 twin.blobs[index].diff_slot.set(ops, seed)
-            for step in twin.backward_steps(len(nodes) - 1, 0):
-                if not nodes_of(step)[0].layer.on_host:
-                    twin.backward_step(step, once=True)
+            twin.backward_all(once=True)
             self.diffs = [blob.diff_slot.get(ops) for blob in twin.blobs]
         return self.diffs
 
 
 class Thrift:
-    """A solver calls `before_forward` and `backward` for each batch, and then `after_update`."""
+    """A solver calls `run` for each batch of a self-contained net, and then `after_update`."""
 
     def __init__(self, engine: Engine) -> None:
         graph, self._engine = engine.graph, engine
-        hosted = [node for node in graph.nodes if node.layer.on_host]
-        large = sum(math.prod(shape or ()) for shape in graph.shapes.values()) >= WORTHWHILE
-        # A user's layer cannot be run twice, unless all that it does is bring data.
-        self._possible = large and not any(node.bottoms or node.params for node in hosted)
-        self._inner = {index for node in graph.nodes for index in node.bottom_ids} - {
-            index
-            for node in graph.nodes
-            for place, index in enumerate(node.top_ids)
-            if (node.index, place) not in graph.read
-        }
+        self._possible = sum(math.prod(shape or ()) for shape in graph.shapes.values()) >= WORTHWHILE
+        tops = [(node, place, index) for node in graph.nodes for place, index in enumerate(node.top_ids)]
+        outputs = {index for node, place, index in tops if (node.index, place) not in graph.read}
+        self._inner = frozenset(index for node in graph.nodes for index in node.bottom_ids) - outputs
+        self._freed = self._inner - {index for node, _, index in tops if node.layer.on_host}
         self._past: _PastStep | None = None
         self._guarded: list[Slot] = []
 
-    def before_forward(self) -> None:
+    def forget(self) -> None:
+        """The last step's diffs are about to be replaced."""
         if self._past is not None and self._past.diffs is not None:
             self._possible = False
         for slot in self._guarded:
             slot.before_change = None
         self._past, self._guarded = None, []
-        self._before = list(self._engine.counts), list(self._engine.states)
 
-    def backward(self) -> bool:
-        """Run the whole backward pass, or give False if this net or its caller needs the usual one."""
+    def run(self) -> Array | float:
+        """Run forward and backward, and give the loss."""
         engine = self._engine
-        if not self._possible or engine.ops.compiles:
-            return False
-        if any(blob.data_slot.is_watched for own in engine.params for blob in own):
-            return False
-        past = self._past = _PastStep(engine, *self._before)
-        for index, blob in enumerate(engine.blobs):
-            if index not in self._inner and not blob.diff_slot.is_blank:
-                past.seeds[index] = blob.diff_slot.get(engine.ops)
-        with engine.running():
-            for step in engine.backward_steps(len(engine.graph.nodes) - 1, 0):
-                engine.backward_step(step, once=True)
-                node = nodes_of(step)[0]
-                for index in self._inner.intersection(node.top_ids).difference(node.bottom_ids):
-                    slot = engine.blobs[index].diff_slot
-                    if not (slot.is_blank or slot.is_watched):
-                        slot.defer(engine.ops, functools.partial(past.diff, index), slot.shape)
-        return True
+        self.forget()
+        if not self._possible or any(slot.is_watched for slot in self._slots_at_stake()):
+            return engine.repeater(training=True).forward(engine)
+        before = list(engine.counts), list(engine.states)
+
+        def note_past() -> None:
+            self._past = _PastStep(engine, *before)
+            for index, blob in enumerate(engine.blobs):
+                if index not in self._inner and not blob.diff_slot.is_blank:
+                    self._past.seeds[index] = blob.diff_slot.copy()
+
+        loss = engine.repeater(True, self._freed).forward(engine, note_past)
+        for index in self._freed:
+            blob = engine.blobs[index]
+            if self._past and blob.diff_slot.is_blank:
+                blob.diff_slot.defer(engine.ops, functools.partial(self._past.diff, index), blob.shape)
+        return loss
+
+    def _slots_at_stake(self) -> Iterator[Slot]:
+        yield from (blob.data_slot for own in self._engine.params for blob in own)
+        yield from (self._engine.blobs[index].diff_slot for index in self._freed)
 
     def after_update(self) -> None:
         if self._past is None:

@@ -74,7 +74,6 @@ class Layer:
     seeded: ClassVar[bool] = False  # uses `context.seed`, so it is built again when a snapshot is restored
     absorbs_relu: bool = False  # forward takes `slope=`, and applies that ReLU to its one top
     saves_top: bool = False  # backward needs only the top, and gets it as the blob then holds it
-    repeatable: bool = False  # forward has no state or randomness, and reads bottoms only through `ops`
     script: Any = None  # a user's `caffe.Layer`, which makes its own parameter blobs and sizes its own tops
 
     def __init__(self, spec: LayerParameter, context: Context) -> None:

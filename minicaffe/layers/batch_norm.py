@@ -79,7 +79,6 @@ class BatchNorm(Layer):
         self.frozen = (
             settings.use_global_stats if settings.HasField("use_global_stats") else self.phase == TEST
         )
-        self.repeatable = self.frozen
         if self.phase == TEST and not self.frozen:
             message = (
                 "in TEST this uses the batch's own statistics, so results depend on the rest of the batch"

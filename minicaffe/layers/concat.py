@@ -40,8 +40,6 @@ class Concat(Layer):
 
     bottom_count = (1, MANY)
 
-    repeatable = True
-
     def setup(self) -> None:
         self.along, self.field = _chosen_axis(self, "concat_param", "concat_dim")
 

@@ -94,7 +94,6 @@ class Convolution(Sliding):
     """
 
     bottom_count = top_count = (1, MANY)
-    repeatable = True
     output_axis = 0  # of the weights
 
     def setup(self) -> None:

@@ -25,7 +25,6 @@ class Dropout(Layer):
             raise self.error("dropout_param.dropout_ratio", message, cure)
         self.samples = self.phase == TRAIN or settings.sample_weights_test
         self.mean_gain = 1 if settings.scale_train else 1 - self.ratio
-        self.repeatable = not self.samples and self.mean_gain == 1
 
     def forward(self, run: Run, x: Array) -> tuple[Array, None]:
         if self.samples and self.ratio:

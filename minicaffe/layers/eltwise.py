@@ -46,7 +46,6 @@ class Eltwise(Layer):
         if settings.coeff and self.operation == EltwiseParameter.MAX:
             self.warn("eltwise_param.coeff", "coeff has no effect with MAX")
         self.absorbs_relu = self.operation == EltwiseParameter.SUM
-        self.repeatable = self.absorbs_relu and set(self.coefficients) == {1}
 
     def shapes(self, *bottoms: Shape) -> Shape:
         for index, shape in enumerate(bottoms):

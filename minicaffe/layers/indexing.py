@@ -42,7 +42,7 @@ class Embed(Layer):
 
     def forward(self, run: Run, x: Array, weights: Array, bias: Array | None = None) -> tuple[Array, Array]:
         index = self.indices(run, x, self.rows, "index")
-        y = run.xp.take(weights, index, axis=0)
+        y = run.ops.take(weights, index)
         return y if bias is None else y + bias, index
 
     def backward(self, run: Run, index: Array, dy: Array) -> list[Array]:
@@ -66,7 +66,7 @@ class BatchReindex(Layer):
 
     def forward(self, run: Run, x: Array, values: Array) -> tuple[Array, tuple[Array, int]]:
         index = self.indices(run, values, x.shape[0], "index")
-        return x[index], (index, x.shape[0])
+        return run.ops.take(x, index), (index, x.shape[0])
 
     def backward(self, run: Run, saved: tuple[Array, int], dy: Array) -> list[Array]:
         return [take_grad(run, dy, *saved)]

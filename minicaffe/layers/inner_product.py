@@ -18,7 +18,7 @@ class InnerProduct(Layer):
     W is `num_output` x K, or K x `num_output` with `transpose`.
     """
 
-    absorbs_relu = repeatable = True
+    absorbs_relu = True
 
     def setup(self) -> None:
         self.settings = self.spec.inner_product_param

@@ -26,7 +26,6 @@ class LRN(Layer):
         if self.size % 2 == 0:
             raise self.error("lrn_param.local_size", f"local_size must be odd, got {self.size}")
         self.across = settings.norm_region == LRNParameter.ACROSS_CHANNELS
-        self.repeatable = self.across
         self.terms = (self.size, self.alpha / self.size, self.beta, settings.k)
         if not self.across and settings.k != 1:
             self.warn("lrn_param.k", "k has no effect with WITHIN_CHANNEL, where it is always 1")

@@ -113,7 +113,6 @@ class Pooling(Pooled):
             raise self.error("pooling_param.stride", "stride must be at least 1, got 0")
         if len(self.spec.top) > 1 and settings.pool != MAX:
             raise self.error("top.1", "only MAX pooling has a second top")
-        self.repeatable = settings.pool != STOCHASTIC and len(self.spec.top) == 1
         self.round_up = settings.ceil_mode and settings.round_mode == PoolingParameter.CEIL
 
     def _pair(self, name: str, short: str) -> Shape:
@@ -140,7 +139,9 @@ class Pooling(Pooled):
             return [y], (pool, winners)
         rows, columns = np.divmod(np.arange(math.prod(pool.window.kernel)), pool.window.kernel[1])
         tops, lefts = pool.starts()
-        in_window = run.ops.asarray(rows * x.shape[3] + columns)[winners.astype(run.xp.int32)]
+        in_window = run.ops.take(
+            run.ops.asarray(rows * x.shape[3] + columns), run.xp.maximum(winners, 0).astype(run.xp.int32)
+        )
         places = in_window + run.ops.asarray(tops[:, None] * x.shape[3] + lefts)
         return [y, run.xp.where(winners < 0, -1, places)], (pool, winners)
 

@@ -18,8 +18,6 @@ class PReLU(Layer):
     The blob a has one slope for each channel, or one in all if `channel_shared`. It starts at 0.25.
     """
 
-    repeatable = True
-
     def shapes(self, x: Shape) -> Shape:
         need_axes(self, 0, x, 2)
         return x

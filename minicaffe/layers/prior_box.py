@@ -27,8 +27,6 @@ class PriorBox(Layer):
 
     bottom_count = (2, 2)
 
-    repeatable = True
-
     def setup(self) -> None:
         self.settings = settings = self.spec.prior_box_param
         for name in "min_size", "max_size", "aspect_ratio", "variance", "width", "height":

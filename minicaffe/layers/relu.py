@@ -11,8 +11,6 @@ from minicaffe.layers.registry import register
 class ReLU(Layer):
     """y = max(x, 0) + `negative_slope` min(x, 0). At 0 the gradient is the slope."""
 
-    repeatable = True
-
     def setup(self) -> None:
         self.slope = self.spec.relu_param.negative_slope
         self.saves_top = self.slope >= 0 and self.spec.bottom == self.spec.top

@@ -19,8 +19,6 @@ class Reshaping(Layer):
     def shapes(self, x: Shape) -> Shape:
         raise NotImplementedError
 
-    repeatable = True
-
     def forward(self, run: Run, x: Array) -> tuple[Array, Shape]:
         return run.ops.reshape(x, self.shapes(x.shape)), x.shape
 
@@ -79,8 +77,6 @@ class Reshape(Reshaping):
 @register("Permute")
 class Permute(Layer):
     """A transpose: axis i of the top is axis `order`[i] of the bottom. The rest follow in order. From SSD."""
-
-    repeatable = True
 
     def order(self, rank: int) -> list[int]:
         listed = list(self.spec.permute_param.order)

@@ -22,7 +22,6 @@ class Spread(Layer):
 
     def setup(self) -> None:
         self.settings: Any = getattr(self.spec, self.param_name)
-        self.repeatable = len(self.spec.bottom) == self.settings.axis == self.settings.num_axes == 1
 
     def operand_shape(self, x: Shape, given: Shape | None = None) -> Shape:
         count = self.settings.num_axes if given is None else len(given)

@@ -124,7 +124,7 @@ class SoftmaxWithLoss(Judged):
         outer, inner = math.prod(scores.shape[:axis]), math.prod(scores.shape[axis + 1 :])
         weights = kept / normalizer(run, self.mode, outer, inner, kept.sum())
         if self.class_weights is not None:
-            weights = weights * run.ops.asarray(self.class_weights)[truth]
+            weights = weights * run.ops.take(run.ops.asarray(self.class_weights), truth)
         p = softmax(run.ops, rows, 1)
         loss = (-xp.log(xp.maximum(p[xp.arange(len(p)), truth], SMALLEST_FLOAT)) * weights).sum()
         extra = [self.like_scores(run, p, scores.shape)] if len(self.spec.top) > 1 else []

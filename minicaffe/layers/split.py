@@ -15,8 +15,6 @@ class Split(Layer):
 
     top_count = (1, MANY)
 
-    repeatable = True
-
     def shapes(self, x: Shape) -> list[Shape]:
         return [x] * len(self.spec.top)
 

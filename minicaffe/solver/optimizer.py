@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,11 @@ from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import SolverParameter
 from minicaffe.solver.settings import RULES
 
+_CONSTANTS = operator.attrgetter(
+    *("clip_gradients", "delta", "iter_size", "momentum", "momentum2"),
+    *("regularization_type", "rms_decay", "weight_decay"),
+)
+
 
 class Optimizer:
     def __init__(self, net: Net, settings: SolverParameter) -> None:
@@ -28,6 +34,10 @@ class Optimizer:
             for _ in range(rules.HISTORY_LENGTH[self.rule])
             for _, _, blob in self.learnable
         ]
+
+    def constants(self) -> tuple[Any, ...]:
+        """The settings that `apply` reads, which a script may change between steps."""
+        return _CONSTANTS(self.settings)
 
     def step_rate(self, rate: float, iteration: int) -> float:
         """`rate`, with Adam's correction for its averages having started at zero."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections import deque
@@ -29,6 +30,7 @@ from minicaffe.solver.optimizer import Optimizer
 
 if TYPE_CHECKING:
     from minicaffe.solver.accelerated import Accelerated
+    from minicaffe.solver.updating import RepeatedUpdates
 
 
 class Observer(Protocol):
@@ -211,17 +213,21 @@ class Solver:
 
     def _gradients(self, net: Net) -> float:
         """Add an iteration's gradients to `net`'s diffs, and give its loss."""
-        total, last = 0.0, len(net.layers) - 1
-        thrift = self._thrift if net is self.net else None  # other nets are replicas on GPUs
+        total, last, engine = 0.0, len(net.layers) - 1, net._engine
+        observed = self._callbacks or any(net._callbacks) or net._debug_info
+        as_one = engine.is_self_contained and not (observed or devices.choice.gpu)
         for _ in range(self.param.iter_size):
-            if thrift:
-                thrift.before_forward()
-            net._engine.drop_diffs()
-            total += float(net._run_forward(0, last, once=True))
+            if as_one:
+                net._before_pass(0, last)
+                with engine.running():
+                    total += float(self._thrift.run())
+            else:
+                self._thrift.forget()
+                engine.drop_diffs()
+                total += float(net._run_forward(0, last, once=True))
             if not math.isfinite(total):
                 raise divergence.explain_loss(net, self._iter)
-            observed = self._callbacks or any(net._callbacks) or net._debug_info
-            if observed or not (thrift and thrift.backward()):
+            if not as_one:
                 net._backward(last, 0, once=True)
         return total / self.param.iter_size
 
@@ -234,10 +240,14 @@ class Solver:
         """Update the weights from the diffs that they hold, and count an iteration."""
         rate, gpu = self.lr, self._on_gpu()
         with self.net._engine.running():
-            norm = (gpu.updates if gpu else self._optimizer).apply(
-                self._optimizer.step_rate(rate, self._iter)
-            )
+            norm = (gpu.updates if gpu else self._updates).apply(self._optimizer.step_rate(rate, self._iter))
         self._count_update(rate, norm)
+
+    @functools.cached_property
+    def _updates(self) -> RepeatedUpdates:
+        from minicaffe.solver.updating import RepeatedUpdates  # it imports Numba
+
+        return RepeatedUpdates(self._optimizer)
 
     def _count_update(self, rate: float, norm: Any) -> None:
         step = self._next_rate_step()
@@ -295,7 +305,7 @@ class Solver:
             return True
         logger.info("Test interrupted.")
         for net, (counts, states) in zip(self.test_nets, marks):
-            net._engine.counts, net._engine.states = counts, states
+            net._engine.resume(net._engine.seed, net._engine.origins, counts, states)
         return False
 
     def _test(self, index: int, net: Net) -> bool:

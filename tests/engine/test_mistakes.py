@@ -240,8 +240,8 @@ def test_a_test_layer_that_the_train_net_lacks_is_refused_before_the_first_step(
 def test_divergence_in_a_long_in_place_chain_runs_each_layer_again_only_once(monkeypatch):
     chain = "".join(f"\n t{i} TanH y > y" for i in range(50))
     solver = sketch.solver(two_layers() + chain + "\n bad Power y > y power_param { scale: nan }" + LOSS)
-    calls = []
-    monkeypatch.setattr(TanH, "value", lambda self, xp, x: calls.append(self) or xp.tanh(x))
+    calls, forward = [], TanH.forward
+    monkeypatch.setattr(TanH, "forward", lambda self, *given: calls.append(self) or forward(self, *given))
     with pytest.raises(CaffeError, match='layer "bad": training has diverged'):
         solver.step(1)
     assert len(calls) == 100

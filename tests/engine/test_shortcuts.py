@@ -4,40 +4,10 @@ import numpy as np
 import pytest
 import sketch
 from naive import assert_close
-from sketch import conv, dense, shaped
+from sketch import MIXED, dense, shaped
 
 from minicaffe import TEST, TRAIN
 from minicaffe.engine import thrift
-
-SCALE = 'scale_param { bias_term: true filler { type: "gaussian" } bias_filler { type: "gaussian" } }'
-LAYERS = f"""
-    in Input > x,label {shaped((3, 4, 14, 14), (3,))}
-    c1 Convolution x > c1 {conv(32, 3, "pad: 1")}
-    n1 BatchNorm c1 > c1
-    s1 Scale c1 > c1 {SCALE}
-    r1 ReLU c1 > c1
-    c2 Convolution c1 > c2 {conv(32, 3, "pad: 1 group: 32")}
-    n2 BatchNorm c2 > n2
-    s2 Scale n2 > n2 {SCALE}
-    r2 ReLU n2 > n2 relu_param {{ negative_slope: 0.1 }}
-    c3 Convolution n2 > c3 {conv(32, 5, "pad: 2")}
-    t3 TanH c3 > c3
-    p3 PReLU c3 > c3
-    sum Eltwise c1,c3 > sum
-    r3 ReLU sum > sum
-    s4 Scale sum > s4 {SCALE}
-    r4 ReLU s4 > s4
-    lrn LRN s4 > lrn
-    up Deconvolution lrn > up {conv(8, 1, "stride: 2")}
-    max Pooling up > max pooling_param {{ kernel_size: 3 stride: 2 pad: 1 }}
-    ave Pooling up > ave pooling_param {{ pool: AVE kernel_size: 3 stride: 2 pad: 1 }}
-    both Concat max,ave > both
-    flat Flatten both > flat
-    fc6 InnerProduct flat > fc6 {dense(40)}
-    r6 ReLU fc6 > fc6
-    d6 Dropout fc6 > fc6
-    fc7 InnerProduct fc6 > fc7 {dense(2)}
-    loss SoftmaxWithLoss fc7,label > loss"""
 
 
 def plain(net):
@@ -48,10 +18,10 @@ def plain(net):
 
 
 def pair(phase):
-    trained = sketch.net(LAYERS, TRAIN)
+    trained = sketch.net(MIXED, TRAIN)
     sketch.feed(trained)
     trained.forward()  # gathers statistics
-    nets = sketch.net(LAYERS, phase), plain(sketch.net(LAYERS, phase))
+    nets = sketch.net(MIXED, phase), plain(sketch.net(MIXED, phase))
     for net in nets:
         for name in ("n1", "n2"):
             for ours, theirs in zip(net.params[name], trained.params[name]):
@@ -85,7 +55,7 @@ def test_fused_passes(phase, split_at):
 
 
 def test_after_a_step_every_blob_shows_its_value_and_each_parameter_its_update():
-    fast, slow = sketch.solver(LAYERS), sketch.solver(LAYERS)
+    fast, slow = sketch.solver(MIXED), sketch.solver(MIXED)
     plain(slow.net)
     slow.add_callback(lambda: None, lambda: slow.net.params["fc6"][0].diff)  # so that it is stored
     for solver in (fast, slow):
@@ -111,7 +81,7 @@ def zero_weights(solver):
 @pytest.mark.parametrize("settings", ["momentum: 0.9", 'type: "RMSProp" iter_size: 2 clip_gradients: 1'])
 def test_diffs_that_a_step_freed_are_rebuilt(settings, then, monkeypatch):
     settings += ' base_lr: 0.001 lr_policy: "fixed" weight_decay: 0.01'
-    layers = LAYERS.replace("    c1 Conv", "    d0 Dropout x > x\n    c1 Conv")
+    layers = MIXED.replace("    c1 Conv", "    d0 Dropout x > x\n    c1 Conv")
     keeping = sketch.solver(layers, settings)
     monkeypatch.setattr(thrift, "WORTHWHILE", 0)
     freeing = sketch.solver(layers, settings)
@@ -142,7 +112,7 @@ def serve(nets, seeds, look=False):
 def test_repeated_passes():
     nets = pair(TEST)
     serve(nets, range(5))
-    assert nets[0]._engine.repeater._program
+    assert sketch.is_played_back(nets[0])
     serve(nets, range(5, 7), look=True)
     view = nets[0].blobs["sum"].data
     serve(nets, range(7, 9))
@@ -167,7 +137,7 @@ def test_no_stale_weight_is_served(name, place):
 
 
 def test_repeated_passes_follow_new_shapes_and_shared_weights():
-    nets, other = pair(TEST), sketch.net(LAYERS, TRAIN, seed=2)
+    nets, other = pair(TEST), sketch.net(MIXED, TRAIN, seed=2)
     sketch.feed(other)
     other.forward()
     for batch in (3, 1, 5):

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import sketch
 from layer_nets import run_layer
 
-from minicaffe import TEST, CaffeError, backends
+import minicaffe
+from minicaffe import TEST, TRAIN, CaffeError, backends
 from minicaffe.engine.stepper import as_list
 from minicaffe.layers.base import Run
 from minicaffe.layers.registry import layer_class, layer_type_list
@@ -318,6 +320,28 @@ def test_repeated_passes_give_what_a_fresh_net_gives(case):
     if net._engine.states[-1] is None:  # a recurrent layer goes on from the pass before
         fresh = trial.run(phase=TEST)
         assert_all_close(trial.tops(net) + trial.diffs(net), trial.tops(fresh) + trial.diffs(fresh), 1e-12)
+
+
+@each_case
+@pytest.mark.parametrize("phase", [TRAIN, TEST])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_playback_gives_the_same_bits(case, phase, dtype, monkeypatch):
+    def passes():
+        minicaffe.set_random_seed(1)
+        trial, seen = Trial(case), []
+        net = trial.run(phase=phase, dtype=dtype)
+        for _ in range(4):
+            for index, bottom in enumerate(case.bottoms):
+                net.blobs[f"x{index}"].data[...] = draw(bottom, trial.rng)
+            trial.top_diffs = [trial.rng.normal(size=diff.shape) for diff in trial.top_diffs]
+            net.forward()
+            seen += trial.tops(net) + trial.diffs(net)
+        return net, seen + [blob.data_slot.copy() for blob in net.params.get("layer", ())]
+
+    net, found = passes()
+    assert net.graph.nodes[-1].layer.on_host or sketch.is_played_back(net, backward=True)
+    sketch.forbid_playback(monkeypatch)
+    assert_all_close(found, passes()[1], 0)
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.bottoms])

@@ -69,9 +69,9 @@ def _unfold(x: np.ndarray, pad: Shape, size: Shape, s: int) -> np.ndarray:
 
 
 def _folded_weights(w: np.ndarray, s: int) -> np.ndarray:
-    _, k, _, inputs, outputs = w.shape
+    _, k, _, _, outputs = w.shape
     r = -(-k // s)
-    return _fold(w.reshape(1, k, k, inputs * outputs), (0, 0), (r, r), s).reshape(1, r, r, -1, outputs)
+    return _fold(contiguous(w).reshape(1, k, k, -1), (0, 0), (r, r), s).reshape(1, r, r, -1, outputs)
 
 
 def _folded_size(size: Shape, window: Window) -> Shape:
@@ -163,7 +163,8 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> n
             dw = winograd.weight_grad(
                 _fold(x, window.pad, _folded_size(size, window), s), dy, r, (0, 0), m, 1
             )
-            dw = _unfold(dw.reshape(1, r, r, -1), (0, 0), window.kernel, s).reshape(1, k, k, inputs, outputs)
+            dw = _unfold(contiguous(dw).reshape(1, r, r, -1), (0, 0), window.kernel, s)
+            dw = dw.reshape(1, k, k, inputs, outputs)
     else:
         dw = direct.weight_grad(x, dy, window, groups)
     return contiguous(dw.transpose(0, dw.ndim - 1, dw.ndim - 2, *range(1, dw.ndim - 2))).reshape(shape)

@@ -14,7 +14,7 @@ import numpy as np
 from minicaffe.backends import thread_count
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
-from minicaffe.backends.cpu.recording import perform
+from minicaffe.backends.cpu.pointwise import add_up
 from minicaffe.backends.cpu.simd import LANES, at, move, table
 from minicaffe.backends.cpu.strided import (
     Axis,
@@ -272,4 +272,4 @@ def multiply(
     )
     threads.run(_multiply, plan.tasks, head(a.view), head(b.view), first, *epilogue)
     if plan.parts > 1:
-        perform(np.add.reduce, parts, 0, None, out)
+        add_up(parts, out)

@@ -49,7 +49,10 @@ class _Lease:
 
 
 class Stock:
-    def __init__(self) -> None:
+    """With a `parent`, it takes its blocks from there for good, and serves small arrays too."""
+
+    def __init__(self, parent: Stock | None = None) -> None:
+        self.parent, self.smallest = parent, 1 if parent else SMALLEST
         self.lock = threading.Lock()
         self.returned: deque[_Block] = deque()
         self.free: list[_Block] = []  # sorted
@@ -66,6 +69,8 @@ class Stock:
             index = bisect.bisect_left(self.free, (size,))
             if index < len(self.free) and self.free[index].size <= size * SLACK:
                 size, _, address, memory = self.free.pop(index)
+            elif self.parent:
+                size, _, address, memory = self.parent.give_up(size)
             else:
                 self._make_room(size)
                 memory = aligned(size)
@@ -76,6 +81,12 @@ class Stock:
             if self.requests % PATIENCE == 0:
                 self._keep([block for block in self.free if self.requests + block.recency < PATIENCE])
             return _Block(size, -self.requests, address, memory)
+
+    def give_up(self, size: int) -> _Block:
+        block = self.take(size)
+        with self.lock:
+            self.lent, self.held = self.lent - block.size, self.held - block.size
+        return block
 
     def _make_room(self, size: int) -> None:
         """When shapes keep changing, drop the stalest blocks, so that the stock stays near the peak need."""
@@ -93,10 +104,17 @@ class Stock:
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    if size < SMALLEST:
-        return np.empty(shape, dtype)
     stock = source.stock
+    if size < stock.smallest:
+        return np.empty(shape, dtype)
     return np.asarray(_Lease(stock.take(size), stock.returned, shape, dtype))
+
+
+def like(x: np.ndarray, lasting: bool = False) -> np.ndarray:
+    """An empty array in the memory order of `x`. If it is `lasting`, it shares memory with no earlier one."""
+    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    flat = aligned(x.nbytes).view(x.dtype) if lasting else empty((x.size,), x.dtype)
+    return flat.reshape([x.shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
 class Alias:
@@ -117,15 +135,15 @@ def unleased(array: np.ndarray) -> np.ndarray:
     return array
 
 
-_stock = Stock()
+common = Stock()
 
 
 class _Source(threading.local):
-    stock = _stock
+    stock = common
 
 
 source = _Source()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_stock.lock.acquire, after_in_parent=_stock.lock.release, after_in_child=_stock.lock.release
+        before=common.lock.acquire, after_in_parent=common.lock.release, after_in_child=common.lock.release
     )

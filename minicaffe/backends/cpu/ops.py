@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import convolution, dense, formula, memory, pointwise, threads, update, windows
+from minicaffe.backends.cpu import convolution, dense, formula, memory, pointwise, update, windows
 from minicaffe.backends.cpu.lrn import lrn
-from minicaffe.backends.cpu.recording import perform
-from minicaffe.backends.cpu.strided import channels_first, contiguous, copy, pixels, zeros
+from minicaffe.backends.cpu.recording import derive, perform
+from minicaffe.backends.cpu.strided import channels_first, contiguous, copied, copy, pixels, zeros
 from minicaffe.backends.ops import Array, Cache, Gate, Key, Ops, Shape, Window
 from minicaffe.backends.rules import Update
 
@@ -27,6 +27,34 @@ def _empty_like(x: np.ndarray, shape: Shape, make: Any = memory.empty) -> np.nda
 
 def _vector(x: Array | None) -> np.ndarray | None:
     return None if x is None else contiguous(x)
+
+
+def _scatter_add(rows: np.ndarray, index: np.ndarray, result: np.ndarray) -> None:
+    width = math.prod(rows.shape[1:])
+    if width < 256:  # NumPy's quick path wants one axis
+        places = index.astype(np.intp)[:, None] * width + np.arange(width)
+        np.add.at(result.reshape(-1), places.reshape(-1), rows.reshape(-1))
+    else:
+        for i, row in zip(index.tolist(), rows):
+            result[i] += row
+
+
+def _refuse(bad: np.ndarray, values: np.ndarray, error: Callable[[float], Exception]) -> None:
+    if bad.any():
+        raise error(float(np.asarray(values)[bad].flat[0]))
+
+
+def _uniform(key: Key, shape: Shape, dtype: Any) -> np.ndarray:
+    return np.random.default_rng(tuple(map(int, key))).random(shape, dtype)
+
+
+def _hashed(key: Key) -> np.ndarray:
+    digest = hashlib.blake2b(repr(tuple(map(int, key))).encode(), digest_size=8).digest()
+    return np.array([int.from_bytes(digest) >> 1], np.int64)
+
+
+def _add_squares(sums: np.ndarray, rest: np.ndarray) -> Any:
+    return sums.sum() + np.square(rest).sum()
 
 
 class CpuOps(Ops):
@@ -67,43 +95,40 @@ class CpuOps(Ops):
         copy(result[region] if region else result, x)
         return result
 
+    def take(self, rows: Array, index: Array) -> Array:
+        result = memory.empty((*index.shape, *rows.shape[1:]), rows.dtype)
+        perform(np.take, rows, index, 0, result, "clip")
+        return result
+
     def scatter_add(self, rows: Array, index: Array, count: int) -> Array:
         result = zeros((count, *rows.shape[1:]), self.dtype)
-        if math.prod(rows.shape[1:]) < 256:
-            width = math.prod(rows.shape[1:])  # NumPy's quick path wants one axis
-            places = index.astype(np.intp)[:, None] * width + np.arange(width)
-            np.add.at(result.reshape(-1), places.reshape(-1), rows.reshape(-1))
-        else:
-            for i, row in zip(index.tolist(), rows):
-                result[i] += row
+        perform(_scatter_add, rows, index, result)
         return result
 
     def refuse(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
-        if bad.any():
-            raise error(float(np.asarray(values)[bad].flat[0]))
+        perform(_refuse, bad, values, error)
 
     def key(self, seed: int, layer: int, count: int) -> Key:
         return seed, layer, count
 
     def uniform(self, key: Key, shape: Shape) -> Array:
-        return np.random.default_rng(key).random(shape, self.dtype)
+        return derive(_uniform, key, shape, self.dtype)
 
     def dropout(self, x: Array, key: Key, ratio: float, scale: float) -> Array:
-        bits = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
-        return pointwise.dropout(np.asarray(x), bits, ratio, scale)
+        return pointwise.dropout(np.asarray(x), derive(_hashed, key), ratio, scale)
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
         return dense.matmul(a, b, _vector(bias), slope)
 
     def squared_norm(self, x: Array) -> Array:
-        flat = np.ravel(x, "K")
+        flat = contiguous(np.asarray(x)).reshape(-1)
         whole = len(flat) - len(flat) % pointwise.RUN
         rows, zero = flat[:whole].reshape(-1, pointwise.RUN), np.zeros(pointwise.RUN, self.dtype)
-        return pointwise.sums(rows, rows, zero, zero, None)[1].sum() + np.square(flat[whole:]).sum()
+        return derive(_add_squares, pointwise.sums(rows, rows, zero, zero, None)[1], flat[whole:])
 
     def weight_grad(self, a: Array, b: Array) -> Array:
         # Copies, because a caller's view may be the memory of either; they are small beside the result.
-        return update.Product(contiguous(a), b.copy()) if update.worth_fusing(a, b) else self.matmul(a, b)
+        return update.Product(copied(a), copied(b)) if update.worth_fusing(a, b) else self.matmul(a, b)
 
     def evaluate(self, gradient: Array) -> Array:
         return self.matmul(*gradient) if isinstance(gradient, update.Product) else gradient
@@ -146,7 +171,8 @@ class CpuOps(Ops):
         common, rest = self._split(factors, window, dy.shape[1])
         dy = pixels(dy)
         if rest is not None:
-            dy = np.multiply(dy, rest, out=memory.empty(dy.shape, dy.dtype))
+            dy, given = memory.empty(dy.shape, dy.dtype), dy
+            perform(np.multiply, given, rest, dy)
         return channels_first(windows.weighted_sum(dy, common, window, size, True))
 
     def _split(
@@ -183,9 +209,9 @@ class CpuOps(Ops):
 
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
         first = arrays[0]
-        worthwhile = first.size >= threads.GRAIN and self.dtype == np.float32
-        if not (worthwhile and (program := formula.translate(function, len(arrays)))):
-            return function(np, *arrays)
+        fits = first.ndim and first.size and self.dtype == np.float32
+        if not (fits and (program := formula.translate(function, len(arrays)))):
+            return derive(function, np, *arrays)
         if first.ndim < 3 or all(x.flags.c_contiguous for x in arrays):
             return formula.evaluate(program, list(map(contiguous, arrays)))
         return channels_first(formula.evaluate(program, list(map(pixels, arrays))))

@@ -8,8 +8,9 @@ import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
+from minicaffe.backends.cpu.recording import derive
 from minicaffe.backends.cpu.simd import LANES, at, fma, load, rectify, select, splat, store
-from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, head
+from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, copied, head
 from minicaffe.backends.cpu.tasks import claim
 from minicaffe.backends.ops import Gate
 
@@ -64,6 +65,24 @@ def _sums(queue: int, p: Any, q: Any, sums: Any, terms: Any, sizes: Any, leak: f
                 store(second, j, lanes, weighted)
 
 
+@kernel
+def _add_rows(queue: int, parts: Any, out: Any, rows: int, width: int, each: int) -> None:
+    for task in claim(queue):
+        for j in range(task * each, min(width, (task + 1) * each), LANES):
+            total = load(parts, j, width - j)
+            for i in range(1, rows):
+                total += load(parts, i * width + j, width - j)
+            store(out, j, width - j, total)
+
+
+def add_up(parts: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """The sum along axis 0, for contiguous arrays."""
+    out = memory.empty(parts.shape[1:], parts.dtype) if out is None else out
+    each = threads.rows_per_task(-(-out.size // LANES), len(parts) * LANES) * LANES
+    threads.run(_add_rows, -(-out.size // each), head(parts), head(out), len(parts), out.size, each)
+    return out
+
+
 _CONSTANTS = {np.dtype(t): (np.zeros(RUN, t), np.ones(RUN, t)) for t in (np.float32, np.float64)}
 
 
@@ -108,7 +127,7 @@ def blend(
 ) -> np.ndarray:
     terms = tuple(map(contiguous, (a, b, c, *(gate[:2] if gate else (a, a)))))
     if len(a) % LANES and len(a) < 4 * LANES and p.size > 16 * RUN:  # fill the vectors
-        terms = tuple(np.tile(term, LANES) for term in terms)
+        terms = tuple(copied(np.broadcast_to(term, (LANES, len(a)))).ravel() for term in terms)
     return _like(
         p, _run_blend(_rows(p), None if q is None else _rows(q), terms, gate.slope if gate else 1, slope)
     )
@@ -128,8 +147,7 @@ def sums(
     terms = tuple(map(contiguous, (p_centre, q_centre, *(gate[:2] if gate else (p_centre, p_centre)))))
     leak = float(gate.slope) if gate else 1.0
     threads.run(_sums, len(parts), head(p), head(q), head(parts), terms, (p.size, each, width), leak)
-    total: np.ndarray = parts.sum(axis=0)
-    return total
+    return parts[0] if len(parts) == 1 else add_up(parts)
 
 
 def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -138,16 +156,24 @@ def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = _rows(x)
     flat = rows.reshape(-1, x.shape[1])
     # Summing round a rough mean keeps the variance accurate in one pass.
-    sample = flat[:: len(flat) // 16 | 1]
-    rough = sample.sum(axis=0) / len(sample)
-    mean, square = sums(flat, flat, rough, rough, None) / len(flat)
+    rough = derive(_mean, flat[:: len(flat) // 16 | 1])
+    mean, variance = derive(_centred, sums(flat, flat, rough, rough, None), rough, len(flat))
+    return mean, variance
+
+
+def _mean(rows: np.ndarray) -> Any:
+    return np.add.reduce(rows) / len(rows)
+
+
+def _centred(sums: np.ndarray, rough: np.ndarray, count: int) -> tuple[Any, Any]:
+    mean, square = sums / count
     return rough + mean, np.maximum(square - mean * mean, 0)
 
 
 @kernel
-def _dropout(queue: int, x: Any, out: Any, count: int, each: int, key: int, least: int, scale: Any) -> None:
+def _dropout(queue: int, x: Any, out: Any, count: int, each: int, keys: Any, least: int, scale: Any) -> None:
     for task in claim(queue):
-        source, target, factor = at(x, task * each), at(out, task * each), scale[0]
+        source, target, factor, key = at(x, task * each), at(out, task * each), scale[0], keys[0]
         for i in range(min(each, count - task * each)):
             # Two keyed rounds of a 32-bit mixer, so that no stream is a shifted copy of another.
             bits = np.uint32(task * each + i + key)
@@ -159,7 +185,7 @@ def _dropout(queue: int, x: Any, out: Any, count: int, each: int, key: int, leas
             target[i] = source[i] * (factor if bits >= np.uint32(least) else factor - factor)
 
 
-def dropout(x: np.ndarray, key: int, ratio: float, scale: float) -> np.ndarray:
+def dropout(x: np.ndarray, key: np.ndarray, ratio: float, scale: float) -> np.ndarray:
     rows = _rows(x)  # always channels-last, so that the mask does not depend on how `x` is stored
     out = memory.empty(rows.shape, x.dtype)
     if x.size:

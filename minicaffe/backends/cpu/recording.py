@@ -1,11 +1,13 @@
-"""Noting the calls that the primitives make, so that they can be made again with no Python in between.
+"""Noting the calls that the primitives make, so that they can be made again on other values.
 
-Every write to an array inside a primitive that a forward pass uses must go through `perform`.
+Inside a primitive, whatever reads its arguments' values must go through `threads.run`, `perform` or `derive`.
+Anything else that it computes is taken for a constant, and so must not lie in `memory.empty`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,35 +16,117 @@ import numpy as np
 
 from minicaffe.backends.cpu import memory
 
-Calls = list[tuple[Callable[..., Any], tuple[Any, ...]]]
+PAGE = 256  # integers; more than any kernel's arguments take
+
+
+class Unrecordable(Exception):
+    """Python wanted a value that may be another next time."""
+
+
+def mapped(change: Callable[[Any], Any], kind: Any, tree: Any) -> Any:
+    """`tree`, with `change` applied to each instance of `kind` in its lists and tuples."""
+    if isinstance(tree, kind):
+        return change(tree)
+    if not isinstance(tree, list | tuple):
+        return tree
+    items = [mapped(change, kind, item) for item in tree]
+    return getattr(tree, "_make", type(tree))(items)
+
+
+class Tape:
+    """Recorded calls have their own memory, which their temporary arrays share as they did at first."""
+
+    def __init__(self) -> None:
+        self.calls: list[
+            tuple[Callable[..., Any] | None, Any]
+        ] = []  # None: the kernels between two addresses
+        self.room, self.is_shared = 0, False
+        self.page = np.zeros(PAGE, np.int64)  # where a kernel writes down how it was called
+        self._words: list[int] = []
+        self._kept: list[Any] = []  # what the words point to
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with _using(self, memory.Stock(memory.common)):
+            yield
+        self._kept.append(words := np.array(self._words, np.int64))
+        for function, span in self.calls:
+            if function is None:
+                span[:] = [words.ctypes.data + 8 * index for index in span]
+
+    def note(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.calls.append((function, mapped(memory.unleased, np.ndarray, arguments)))
+
+    def note_kernel(self, arguments: tuple[Any, ...], room: int, shared: bool) -> None:
+        if not self.calls or self.calls[-1][0] is not None:
+            self.calls.append((None, [len(self._words), 0]))
+        self._words += self.page[: self.page[0]].tolist()
+        self.calls[-1][1][1] = len(self._words)
+        self._kept.append(mapped(memory.unleased, np.ndarray, arguments))
+        self.room, self.is_shared = max(self.room, room), self.is_shared or shared
 
 
 class _Current(threading.local):
-    calls: Calls | None = None
+    tape: Tape | None = None
 
 
-_current = _Current()
+current = _Current()
+
+
+@contextlib.contextmanager
+def _using(tape: Tape | None, stock: memory.Stock) -> Iterator[None]:
+    before = current.tape, memory.source.stock
+    current.tape, memory.source.stock = tape, stock
+    try:
+        yield
+    finally:
+        current.tape, memory.source.stock = before
+
+
+def paused() -> contextlib.AbstractContextManager[None]:
+    return _using(None, memory.common)
 
 
 def perform(function: Callable[..., Any], *arguments: Any) -> None:
     """Call `function`, for its effect on the arrays among `arguments`."""
-    if _current.calls is not None:
-        kept = tuple(memory.unleased(x) if isinstance(x, np.ndarray) else x for x in arguments)
-        _current.calls.append((function, kept))
     function(*arguments)
+    if current.tape:
+        current.tape.note(function, *arguments)
 
 
-class Recorder:
-    """Recorded calls have their own memory, which their temporary arrays share as they did at first."""
+def _refill(kept: np.ndarray, function: Callable[..., Any], *arguments: Any) -> None:
+    kept[...] = function(*arguments)
 
-    def __init__(self) -> None:
-        self.stock = memory.Stock()
 
-    @contextlib.contextmanager
-    def into(self, calls: Calls) -> Iterator[None]:
-        _current.calls, memory.source.stock = calls, self.stock
-        try:
-            yield
-        finally:
-            _current.calls = None
-            del memory.source.stock
+def _refill_each(kept: list[np.ndarray], function: Callable[..., Any], *arguments: Any) -> None:
+    for array, values in zip(kept, function(*arguments)):
+        array[...] = values
+
+
+def _kept(values: Any) -> np.ndarray:
+    array = memory.like(np.asarray(values))
+    array[...] = values
+    return array
+
+
+def derive(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What `function` gives: one array or several, which are all new or all views of its arguments."""
+    result, tape = function(*arguments), current.tape
+    if not tape:
+        return result
+    several = isinstance(result, list | tuple)
+    parts = result if several else [result]
+    if not all(isinstance(part, np.ndarray | np.generic) for part in parts):
+        raise Unrecordable
+    given: list[np.ndarray] = []
+    mapped(given.append, np.ndarray, arguments)
+    if all(not part.size or any(np.may_share_memory(part, x) for x in given) for part in parts):
+        return result
+    kept = list(map(_kept, parts))
+    if several:
+        tape.note(_refill_each, kept, function, *arguments)
+    elif isinstance(function, np.ufunc):
+        tape.note(functools.partial(function, out=memory.unleased(kept[0])), *arguments)
+    else:
+        tape.note(_refill, *kept, function, *arguments)
+    return kept if several else kept[0]

@@ -12,9 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from minicaffe.backends.cpu import memory, threads
+from minicaffe.backends.cpu import memory, recording, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
-from minicaffe.backends.cpu.recording import perform
 from minicaffe.backends.cpu.simd import INT32, INT64, LANES, Emitter, at, emitted, load, store, table
 from minicaffe.backends.cpu.tasks import claim
 from minicaffe.backends.ops import Shape
@@ -179,26 +178,57 @@ def head(x: np.ndarray) -> np.ndarray:
     return first
 
 
+def _is_small(x: np.ndarray) -> bool:
+    """Whether NumPy would be done before a kernel had begun. Played back, the kernel begins sooner."""
+    return x.size < (1 if recording.current.tape else 4096)
+
+
 def copy(to: np.ndarray, source: np.ndarray) -> None:
     """`to[...] = source`, for equal shapes."""
-    if to.size < 4096 or to.dtype != source.dtype:
-        perform(np.copyto, to, source, "unsafe")
+    if _is_small(to) or to.dtype != source.dtype or to.dtype.kind != "f":
+        recording.perform(np.copyto, to, source, "unsafe")
         return
     tasks, axes, sizes = _copy_plan(to.shape, to.strides, source.strides, to.itemsize)
     threads.run(_copy, tasks, head(to), head(source), axes, sizes)
 
 
-def contiguous(x: np.ndarray) -> np.ndarray:
-    if x.flags.c_contiguous and x.flags.writeable:
-        return x
+def copied(x: np.ndarray) -> np.ndarray:
     result = memory.empty(x.shape, x.dtype)
     copy(result, x)
     return result
 
 
+def contiguous(x: np.ndarray) -> np.ndarray:
+    flags = x.flags
+    return x if flags.c_contiguous and flags.writeable else copied(x)
+
+
+@kernel
+def _clear(queue: int, x: Any, axes: Any, height: int, width: int, band: int, span: int) -> None:
+    row, across = table(1), (width + span - 1) // span
+    for task in claim(queue):
+        top, left = task // across * band, task % across * span
+        for i in range(top, min(top + band, height)):
+            offsets(row, axes, np.int64(0), i, np.int64(1))
+            for j in range(left, min(left + span, width), LANES):
+                store(x, row[0] + j, width - j, 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _clear_plan(shape: Shape, strides: Shape, itemsize: int) -> tuple[Any, ...]:
+    levels = merged(sorted(zip(shape, (s // itemsize for s in strides)), key=lambda level: -level[1]))
+    width = levels.pop()[0] if levels[-1][1] == 1 else 1
+    height, span = length(levels), min(width, 4 * threads.GRAIN)
+    band = threads.rows_per_task(height, span // 4)
+    return -(-height // band) * -(-width // span), encode([merged(levels)]), height, width, band, span
+
+
 def clear(x: np.ndarray) -> None:
-    if x.size:
-        perform(np.ndarray.fill, x, 0)
+    if _is_small(x):
+        x.fill(0)
+        return
+    tasks, *way = _clear_plan(x.shape, x.strides, x.itemsize)
+    threads.run(_clear, tasks, head(x), *way)
 
 
 def zeros(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:

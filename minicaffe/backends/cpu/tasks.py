@@ -22,8 +22,12 @@ from minicaffe.backends.cpu.simd import INT32, INT64, ON_X86, Emitter, at, emitt
 
 # A team is a table with a row of LINE integers for the job, and then one for each thread: its queue.
 LINE = 16
-JOB, JOBS, FUNCTION, ARGUMENTS, TASKS, SIZE, BUSY = *range(6), 8  # JOB is 0 while none is open
+JOB, JOBS, FUNCTION, ARGUMENTS, TASKS, SIZE = range(6)  # JOB is 0 while none is open
+NOTE = 6  # if not 0, where to write down the next call
+AWAKE = 7  # if not 0, workers must not go to sleep
+BUSY = 8
 NEXT, END, RANK, SCRATCH, FLOAT_MODE = 0, 1, 8, 9, 10
+HEADER = 3  # of a call that is written down: its length, its function and its tasks. The arguments follow
 SPINS = 30_000  # about a millisecond
 FLUSH_DENORMALS = 0x8040  # which Intel's processors compute a hundred times more slowly
 
@@ -88,7 +92,7 @@ def _enter(_: Any, function: Any, arguments: Any, queue: Any) -> Any:
     return emitted(types.void, (function, arguments, queue), emit)
 
 
-def _begin(queue: int, function: int, arguments: int) -> None:
+def _begin(queue: int, function: int, arguments: int, words: int) -> None:
     own = _fields(queue)
     own[FLOAT_MODE] = _swap_float_mode(-1, FLUSH_DENORMALS)
     if own[RANK] == 0:
@@ -96,6 +100,11 @@ def _begin(queue: int, function: int, arguments: int) -> None:
         for rank in range(job[SIZE]):
             own[rank * LINE + NEXT] = (rank * job[TASKS] + job[SIZE] - 1) // job[SIZE]
             own[rank * LINE + END] = ((rank + 1) * job[TASKS] + job[SIZE] - 1) // job[SIZE]
+        if job[NOTE]:
+            call, given = _fields(job[NOTE]), _fields(arguments)
+            call[0], call[1], call[2] = HEADER + words, function, job[TASKS]
+            for i in range(words):
+                call[HEADER + i] = given[i]
         job[FUNCTION], job[ARGUMENTS], job[JOBS] = function, arguments, job[JOBS] + 1
         _add(job, JOB, job[JOBS])
 
@@ -122,7 +131,7 @@ def serve(queue: int) -> None:
     """Join jobs until none has come for a while."""
     job = at(_fields(queue), -LINE * (_fields(queue)[RANK] + 1))
     spins = latest = 0
-    while spins < SPINS:
+    while spins < SPINS or job[AWAKE]:
         number = _poll(job, JOB, spins)
         spins += 1
         if number and number != latest:
@@ -133,8 +142,19 @@ def serve(queue: int) -> None:
             spins, latest = 0, number
 
 
-def _entry_point(e: Emitter) -> tuple[Any, Any]:
-    """A function that calls the kernel being compiled with another queue, and the arguments for it."""
+@kernel
+def repeat(start: int, end: int, shared: int, alone: int) -> None:
+    """Make again the calls that are written between two addresses, given the queues of two teams."""
+    while start < end:
+        call = _fields(start)
+        queue = shared if call[2] > 1 else alone
+        _fields(queue)[TASKS - LINE] = call[2]
+        _enter(call[1], start + 8 * HEADER, queue)
+        start += 8 * call[0]
+
+
+def _entry_point(e: Emitter) -> tuple[Any, Any, Any]:
+    """A function that calls the kernel being compiled with another queue; its arguments; their length."""
     function = e.builder.function
     given = e.context.call_conv.get_arguments(function)
     packed = cgutils.alloca_once_value(e.builder, cgutils.make_anonymous_struct(e.builder, given[1:]))
@@ -145,7 +165,8 @@ def _entry_point(e: Emitter) -> tuple[Any, Any]:
     rest = cgutils.unpack_tuple(b, b.load(b.inttoptr(entry.args[0], packed.type)))
     b.call(function, [*results, entry.args[1], *rest])
     b.ret_void()
-    return e.builder.ptrtoint(entry, INT64), e.builder.ptrtoint(packed, INT64)
+    words = -(-e.context.get_abi_sizeof(packed.type.pointee) // 8)
+    return e.builder.ptrtoint(entry, INT64), e.builder.ptrtoint(packed, INT64), INT64(words)
 
 
 class _Claims(types.SimpleIteratorType):
@@ -164,7 +185,7 @@ def claim(_: Any, queue: Any) -> Any:
     """The tasks that this thread gets. A kernel, whose first argument is `queue`, must use them all, once."""
 
     def emit(e: Emitter) -> Any:
-        signature = types.void(types.int64, types.int64, types.int64)
+        signature = types.void(*[types.int64] * 4)
         e.context.compile_internal(e.builder, _begin, signature, [e.values[0], *_entry_point(e)])
         return e.values[0]
 

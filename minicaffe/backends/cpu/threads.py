@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from minicaffe.backends import thread_count
+from minicaffe.backends.cpu import recording
 from minicaffe.backends.cpu.memory import aligned
-from minicaffe.backends.cpu.recording import perform
-from minicaffe.backends.cpu.tasks import LINE, RANK, SCRATCH, SIZE, TASKS, serve
+from minicaffe.backends.cpu.tasks import AWAKE, LINE, NOTE, RANK, SCRATCH, SIZE, TASKS, repeat, serve
 
 WORKSPACE = 1 << 19  # floats that a kernel may use without asking
 GRAIN = 1 << 14  # elements of light work that are worth a task
@@ -25,7 +27,8 @@ class _Team:
         self.table = aligned((size + 1) * LINE * 8).view(np.int64).reshape(-1, LINE)
         self.table[...] = 0
         self.table[0, SIZE], self.table[1:, RANK] = size, range(size)
-        self.job, self.queue = self.table[0].data, self.table[1].ctypes.data
+        self.job = self.table[0].data
+        self.queue: int = self.table[1].ctypes.data
         self.asleep: list[threading.Lock] = []
         for row in self.table[2:]:
             serve.compile("(int64,)")  # here, since a fork while a worker compiled would leave Numba locked
@@ -39,21 +42,24 @@ class _Team:
         while not self.retired:
             serve(queue)
             self.asleep.append(alarm)
+            if self.job[AWAKE]:  # set just too late for `serve` to see
+                self.wake()
             alarm.acquire()
 
-    def run(self, function: Any, tasks: int, arguments: tuple[Any, ...], room: int) -> None:
+    def prepare(self, room: int) -> int:
+        """Give each thread `room` floats and wake it. Gives the caller's queue."""
         if room > self.room:
             self.workspaces = [aligned(8 * max(room, WORKSPACE)) for _ in range(self.size)]
             self.table[1:, SCRATCH] = [memory.ctypes.data for memory in self.workspaces]
             self.room = max(room, WORKSPACE)
-        self.job[TASKS] = tasks
         if self.asleep:
             self.wake()
-        function(self.queue, *arguments)
+        return self.queue
 
     def wake(self) -> None:
-        while self.asleep:
-            self.asleep.pop().release()
+        with contextlib.suppress(IndexError):  # a worker may be doing the same
+            while self.asleep:
+                self.asleep.pop().release()
 
 
 class _Alone(threading.local):
@@ -61,25 +67,60 @@ class _Alone(threading.local):
         self.team = _Team(1)
 
 
+def _borrow_pool() -> _Team | None:
+    """The pool, for one who must then release `_owner`. A second caller does not wait, but works alone."""
+    global _pool
+    size = thread_count()
+    if size == 1 or not _owner.acquire(False):
+        return None
+    if _pool.size != size:
+        _pool.retired = True
+        _pool.wake()
+        try:
+            _pool = _Team(size)
+        except BaseException:
+            _owner.release()
+            raise
+    return _pool
+
+
 def run(function: Any, tasks: int, *arguments: Any, room: int = WORKSPACE) -> None:
     """Call the kernel `function(queue, *arguments)` on as many threads as help, each with `room` floats."""
-    perform(_launch, function, tasks, room, *arguments)
-
-
-def _launch(function: Any, tasks: int, room: int, *arguments: Any) -> None:
-    global _pool
-    # A second caller does not wait for the pool: it works alone.
-    if tasks > 1 and (size := thread_count()) > 1 and _owner.acquire(False):
-        try:
-            if _pool.size != size:
-                _pool.retired = True
-                _pool.wake()
-                _pool = _Team(size)
-            _pool.run(function, tasks, arguments, room)
-        finally:
+    if not tasks:
+        return
+    tape, pool = recording.current.tape, _borrow_pool() if tasks > 1 else None
+    team = pool or _alone.team
+    try:
+        team.job[TASKS], team.job[NOTE] = tasks, tape.page.ctypes.data if tape else 0
+        function(team.prepare(room), *arguments)
+    finally:
+        team.job[NOTE] = 0
+        if pool:
             _owner.release()
-    elif tasks:
-        _alone.team.run(function, tasks, arguments, room)
+    if tape:
+        tape.note_kernel(arguments, room, tasks > 1)
+
+
+def play(tape: recording.Tape) -> None:
+    """Make the calls on `tape` again. Between two kernels there is no Python."""
+    pool, calls = _borrow_pool() if tape.is_shared else None, tape.calls
+    if not pool:
+        _play(calls, *[_alone.team.prepare(tape.room)] * 2)
+        return
+    try:
+        pool.job[AWAKE] = 1
+        _play(calls, pool.prepare(tape.room), _alone.team.prepare(tape.room))
+    finally:
+        pool.job[AWAKE] = 0
+        _owner.release()
+
+
+def _play(calls: Iterable[tuple[Callable[..., Any] | None, Any]], shared: int, alone: int) -> None:
+    for function, arguments in calls:
+        if function is None:
+            repeat(arguments[0], arguments[1], shared, alone)
+        else:
+            function(*arguments)
 
 
 def rows_per_task(rows: int, row_size: int) -> int:

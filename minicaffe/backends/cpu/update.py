@@ -11,6 +11,7 @@ import numpy as np
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
 from minicaffe.backends.cpu.gemm import BLOCK_FLOATS, Matrices, even, pack
+from minicaffe.backends.cpu.recording import perform
 from minicaffe.backends.cpu.simd import LANES, at, load, splat, store, table
 from minicaffe.backends.cpu.strided import contiguous, head
 from minicaffe.backends.cpu.tasks import claim, workspace
@@ -107,7 +108,10 @@ def apply(
     height = -(-weights.size // width)
     band = -(-threads.rows_per_task(height, span) // ROWS) * ROWS
     arrays = (w, head(history[0]), head(history[1]) if len(history) > 1 else w[:0], head(change), *factors)
-    settings = tuple(map(float, update[2:]))
+    settings = np.array(update[2:], np.float64)
+    for place, value in enumerate(update[2:]):
+        if isinstance(value, np.ndarray):  # it may be another next time
+            perform(np.copyto, settings[place : place + 1], value)
     tasks = -(-height // band) * -(-width // span)
     threads.run(
         _updater(update.rule, update.l1), tasks, *arrays, (weights.size, width, depth, band, span), settings

@@ -13,6 +13,7 @@ import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.pointwise import add_up
 from minicaffe.backends.cpu.simd import (
     LANES,
     at,
@@ -193,8 +194,7 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
     tasks, way = _walk(x, dy.shape[1:3], window, False, GROUP)
     sums = memory.empty((tasks, window.kernel[0] * window.kernel[1] * channels), x.dtype)
     threads.run(_weight_grad, tasks, head(x), head(dy), sums, *way, room=_room(x, window))
-    total: np.ndarray = sums.sum(axis=0)
-    return total.reshape(*window.kernel, channels)
+    return add_up(sums).reshape(*window.kernel, channels)
 
 
 @kernel

@@ -1,0 +1,128 @@
+"""The arrays and the `Ops` that layers are given while they are being recorded.
+
+A `Noted` array may hold other values next time, so whatever NumPy does with it goes on the tape. A plain
+array is a constant. Letting the values out into Python raises `Unrecordable`.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from minicaffe.backends.cpu.recording import Unrecordable, derive, mapped
+from minicaffe.backends.ops import Key, Ops
+
+_SHAPE_ONLY = {np.zeros_like, np.ones_like, np.empty_like, np.shape, np.ndim, np.size, np.result_type}
+# These write into an argument, or give a shape that values decide.
+_REFUSED = {
+    *("argwhere", "bincount", "compress", "copyto", "extract", "fill", "fill_diagonal", "flatnonzero"),
+    *("nonzero", "place", "put", "put_along_axis", "putmask", "trim_zeros", "unique", "at"),
+}
+
+
+def plain(tree: Any) -> Any:
+    return mapped(operator.attrgetter("array"), Noted, tree)
+
+
+def noted(tree: Any) -> Any:
+    return mapped(Noted, np.ndarray, tree)
+
+
+def _with_options(function: Callable[..., Any], names: list[str], arguments: Any, values: Any) -> Any:
+    return function(*arguments, **dict(zip(names, values)))
+
+
+def _apply(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if "out" in options or function.__name__ in _REFUSED:
+        raise Unrecordable
+    arguments, values = plain((arguments, list(options.values())))
+    if any(isinstance(value, np.ndarray) for value in values):
+        return noted(derive(_with_options, function, list(options), arguments, values))
+    return noted(derive(functools.partial(function, **options) if options else function, *arguments))
+
+
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise Unrecordable
+
+
+class Noted(np.lib.mixins.NDArrayOperatorsMixin):
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.ndim, self.size = array.ndim, array.size
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return _apply(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function in _SHAPE_ONLY:
+            return function(*plain(arguments), **options)
+        if function is np.where and len(arguments) == 1:
+            raise Unrecordable
+        return _apply(function, *arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "T":
+            return Noted(self.array.T)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in ("sort", "partition", "resize") or not callable(method := getattr(np.ndarray, name)):
+            raise Unrecordable
+        return functools.partial(_apply, method, self)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(part, Noted) and part.dtype == bool for part in parts):
+            raise Unrecordable
+        return _apply(operator.getitem, self, index)
+
+    def __pow__(self, power: Any) -> Any:
+        return _apply(operator.pow, self, power)  # which, unlike `np.power`, knows square roots
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __iter__(self) -> Iterator[Noted]:
+        return (self[index] for index in range(len(self)))
+
+    __array__ = __bool__ = __float__ = __index__ = __int__ = __setitem__ = _refuse
+
+
+class _Advancing:
+    """The number of a pass, which goes up each time that the recording is played."""
+
+    def __init__(self, first: int, plays: list[int]) -> None:
+        self.first, self.plays = first, plays
+
+    def __int__(self) -> int:
+        return self.first + self.plays[0]
+
+
+class NotedOps:
+    """Stands in for the CPU's `Ops`."""
+
+    scan = Ops.scan
+
+    def __init__(self, ops: Ops) -> None:
+        self.ops, self.plays = ops, [0]
+        self.xp, self.dtype, self.compiles, self.asarray = ops.xp, ops.dtype, ops.compiles, ops.asarray
+
+    def key(self, seed: int, layer: int, count: int) -> Key:
+        return seed, layer, _Advancing(count, self.plays)
+
+    def evaluate(self, gradient: Any) -> Any:
+        return noted(self.ops.evaluate(plain(gradient))) if isinstance(gradient, tuple) else gradient
+
+    def reshape(self, x: Any, shape: Any) -> Any:
+        return x if x.shape == shape else Noted(self.ops.reshape(plain(x), shape))
+
+    def __getattr__(self, name: str) -> Any:
+        primitive = getattr(self.ops, name)
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            return noted(primitive(*plain(arguments), **{k: plain(v) for k, v in options.items()}))
+
+        return call

@@ -1,0 +1,208 @@
+"""Whatever a script does between passes, playing them back changes no bit."""
+
+import itertools
+
+import numpy as np
+import pytest
+import sketch
+from sketch import FILLERS, MIXED, conv, dense, shaped
+
+import minicaffe
+from minicaffe import CaffeError
+from minicaffe.engine import routine, thrift
+from minicaffe.layers.base import Layer
+
+RECURRENT = f"""
+    in Input > x,label {shaped((3, 2, 5), (3, 2))}
+    d0 Dropout x > x
+    lstm LSTM x,label > h recurrent_param {{ num_output: 4 {FILLERS} }}
+    fc InnerProduct h > fc inner_product_param {{ num_output: 2 axis: 2 {FILLERS} }}
+    loss SoftmaxWithLoss fc,label > loss softmax_param {{ axis: 2 }}"""
+SHARED = f"""
+    in Input > x,label {shaped((20, 300), (20,))}
+    a InnerProduct x > a {dense(300)} param {{ name: "w" }}
+    n BatchNorm a > a
+    b InnerProduct a > b {dense(300)} param {{ name: "w" }} param {{ lr_mult: 0 }}
+    t TanH b > b
+    c InnerProduct b > c {dense(300)}
+    fc InnerProduct c > fc {dense(2)}
+    loss SoftmaxWithLoss fc,label > loss loss_weight: 2"""
+HOSTED = f"""
+    in Input > x,label {shaped((4, 6), (4,))}
+    a InnerProduct x > a {dense(5)}
+    pick Filter a,label,label > kept,classes
+    fc InnerProduct kept > fc {dense(2)}
+    loss SoftmaxWithLoss fc,classes > loss"""
+SOLVERS = [
+    'lr_policy: "inv" gamma: 0.1 power: 0.75 momentum: 0.9 weight_decay: 0.01',
+    'lr_policy: "fixed" type: "Adam" clip_gradients: 0.5',
+    'lr_policy: "fixed" type: "Nesterov" momentum: 0.5 iter_size: 2',
+]
+
+
+def everything(net):
+    blobs = [*net.blobs.values(), *(blob for own in net.params.values() for blob in own)]
+    return [slot.copy() for blob in blobs for slot in (blob.data_slot, blob.diff_slot)]
+
+
+def assert_same_bits(script, monkeypatch):
+    """`script` gives what it saw. Most of its passes must have been played back."""
+    plays, play = [], routine.Routine.play
+    monkeypatch.setattr(routine.Routine, "play", lambda self: (play(self), plays.append(self))[0])
+    found = script()
+    assert plays
+    sketch.forbid_playback(monkeypatch)
+    for index, (one, other) in enumerate(zip(found, script(), strict=True)):
+        np.testing.assert_array_equal(one, other, err_msg=f"array {index}")
+
+
+def meddle(solver, rng, views, seen):
+    net = solver.net
+    blobs, params = list(net.blobs.values()), [blob for own in net.params.values() for blob in own]
+    blob = rng.choice(blobs + params)
+    match rng.integers(14):
+        case 0:
+            seen += everything(net)
+        case 1:
+            seen += [blob.data.copy(), blob.diff.copy()]
+        case 2:
+            views.append(blob.data if rng.random() < 0.7 else blob.diff)
+        case 3:
+            views.clear()
+        case 4:
+            rng.choice(params).data[...] *= 1.25
+        case 5:
+            net.blobs["loss"].diff[...] = rng.random()
+        case 6:
+            net.clear_param_diffs()
+        case 7:
+            solver.param.weight_decay = rng.random() / 10
+        case 8:
+            minicaffe.set_random_seed(rng.integers(99))
+        case 9:
+            net.forward(start=net._layer_names[-2])
+        case 10:
+            minicaffe.set_num_threads(rng.integers(1, 4))
+        case 11:
+            net.reshape()
+    for view in views:
+        seen.append(view.copy())
+        if rng.random() < 0.1 and view.size > 20:
+            view *= 0.5
+
+
+NETS = {"mixed": MIXED, "recurrent": RECURRENT, "shared": SHARED, "hosted": HOSTED}
+HABITS = ["step", "frugal step", "forward", "forward and backward"]
+
+
+@pytest.mark.parametrize("name, habit", [*itertools.product(list(NETS)[:3], HABITS), ("hosted", "forward")])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_meddling_script(name, habit, seed, monkeypatch):
+    monkeypatch.setattr(routine.Habit, "PAYS_OFF", 0)
+    monkeypatch.setattr(minicaffe.backends, "_threads", 2)
+    if habit == "frugal step":
+        monkeypatch.setattr(thrift, "WORTHWHILE", 0)
+
+    def script():
+        solver = sketch.solver(NETS[name], f"base_lr: 0.003 {SOLVERS[seed]}")
+        net, rng, views, seen = solver.net, np.random.default_rng(seed), [], []
+        for turn in range(40):
+            if turn < 2 or rng.random() < 0.7:
+                sketch.feed(net, turn)
+                if name == "hosted" and turn % 10:
+                    net.blobs["label"].data[...] = 1
+            if "step" in habit:
+                solver.step(1)
+            else:
+                net.forward()
+            if "backward" in habit:
+                net.backward()
+            seen.append(net.blobs["loss"].data_slot.copy())
+            if turn > 4 and rng.random() < 0.6:
+                meddle(solver, rng, views, seen)
+        return seen + everything(net)
+
+    assert_same_bits(script, monkeypatch)
+
+
+@pytest.mark.parametrize("kind", ["Convolution", "Deconvolution"])
+@pytest.mark.parametrize(
+    "channels, settings",
+    [
+        (3, conv(64, 11, "stride: 4")),
+        (32, conv(48, 3, "pad: 1")),
+        (32, conv(32, 5, "group: 2")),
+        (24, conv(40, 7, "stride: 2 pad: 3")),
+        (19, conv(19, 3, "stride: 2 group: 19")),
+        (40, conv(33, 1, "stride: 2")),
+        (5, conv(3, 3, "dilation: 2")),
+    ],
+    ids=lambda value: "" if isinstance(value, int) else value.split("weight")[0][20:],
+)
+def test_training_with_each_algorithm(kind, channels, settings, monkeypatch):
+    size = 59 if kind == "Convolution" else 14
+
+    def script():
+        solver = sketch.solver(f"""
+            in Input > x {shaped((4, channels, size, size))}
+            s Scale x > s
+            c {kind} s > c {settings}
+            n BatchNorm c > c
+            t Sigmoid c > t loss_weight: 1e-4""")
+        for turn in range(4):
+            sketch.feed(solver.net, turn)
+            solver.step(1)
+        return everything(solver.net)
+
+    assert_same_bits(script, monkeypatch)
+
+
+def test_a_bad_label_in_playback_names_its_layer_and_changes_nothing(monkeypatch):
+    def script():
+        solver = sketch.solver(SHARED)
+        sketch.feed(solver.net)
+        solver.step(4)
+        solver.net.blobs["label"].data[3] = 7
+        with pytest.raises(CaffeError, match='layer "loss": label 7 is out of range'):
+            solver.step(1)
+        assert solver.iter == 4
+        sketch.feed(solver.net, 1)
+        solver.step(4)
+        return everything(solver.net)
+
+    assert_same_bits(script, monkeypatch)
+
+
+def test_divergence_in_playback_names_its_layer_and_spares_the_weights():
+    solver = sketch.solver(SHARED)
+    sketch.feed(solver.net)
+    solver.step(4)
+    before = solver.net.params["fc"][0].data.copy()
+    solver.net.params["c"][1].data[0] = np.inf
+    with pytest.raises(CaffeError, match='layer "c": training has diverged'):
+        solver.step(1)
+    np.testing.assert_array_equal(solver.net.params["fc"][0].data, before)
+
+
+PEEKS = {
+    "asarray": lambda x: np.asarray(x) * 2,
+    "branch": lambda x: x * 2 if x.sum() > 0 else x * 3,
+    "float": lambda x: x * float(x.max()),
+    "item": lambda x: x * x.max().item(),
+    "mask": lambda x: x * x[x > 0].size,
+    "index": lambda x: np.arange(2, dtype=x.dtype)[(x > 0).astype(int)],
+    "in place": lambda x: np.add(y := x + 1, x, out=y),
+    "fresh": lambda x: np.add(x, 1, out=np.zeros_like(x)),
+}
+
+
+@pytest.mark.parametrize("name", PEEKS)
+def test_a_layer_that_looks_at_values_from_python_still_sees_each_batch(name):
+    @minicaffe.register(f"Peek_{name.replace(' ', '_')}")
+    class Peek(Layer):
+        def forward(self, run, x):
+            return PEEKS[name](x), None
+
+    net = sketch.net(f"in Input > x {shaped((2, 3))}\n p Peek_{name.replace(' ', '_')} x > y")
+    for x in np.random.default_rng(0).normal(size=(8, 2, 3)).astype(np.float32):
+        np.testing.assert_array_equal(net.forward(x=x)["y"], PEEKS[name](x))
