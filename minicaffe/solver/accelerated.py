@@ -77,6 +77,7 @@ class Accelerated:
         self._place = (0, 0)  # the solver's iteration and rate step, when it is not wound back
         self._halted = self._fresh = self.team.share(self.ops.from_host(np.zeros(())))
         self._weights: Arrays = {}  # as the latest launch found them
+        self._held: tuple[list[float], Array] = [], None  # the latest controls
         self._loss = 0.0  # of the iteration that is being read
 
     @functools.cached_property
@@ -152,13 +153,12 @@ class Accelerated:
                 for node in self._sources:
                     replica.forward_step(replica.graph.nodes[node.index])
                 given.append(plan.inputs(replica, weights={}))
-        step_rate = solver._optimizer.step_rate(rate, solver._iter)
-        controls = np.array([step_rate, *self.crew.take_votes()], np.float32)
+        controls = self._controls([solver._optimizer.step_rate(rate, solver._iter), *self.crew.take_votes()])
         self._weights = {address: self._shared(slot_at(engine, address)) for address in plan.weights}
         history = {index: self._shared(slot) for index, slot in self.updates.history().items() if is_last}
-        if (key := (is_last, self.updates.constants())) not in self._steps:
+        if (key := (is_last, solver._optimizer.constants())) not in self._steps:
             self._steps[key] = team.compile(self._step_function(is_last))
-        own = team.join(given), sums or {}, team.join([controls] * len(given))
+        own = team.join(given), sums or {}, controls
         shared, (outcome, sums) = self._steps[key]((self._weights, self._halted), history, own)
         weights, history, changes, self._halted, report = shared
         self.updates.store(weights, history, changes)
@@ -169,6 +169,15 @@ class Accelerated:
         for replica in self.crew.engines():
             advance(replica, plan, team.part(outcome.states, replica.place))
         return sums
+
+    def _controls(self, values: list[float]) -> Array:
+        """The rate and the votes. While they repeat they stay on the device, which saves a transfer."""
+        if values == self._held[0] and isinstance(self._held[1], jax.Array):
+            return self._held[1]
+        row = np.array(values, np.float32)
+        rows = [ops.from_host(row) if values == self._held[0] else row for ops in self.crew.ops]
+        self._held = values, self.team.join(rows)
+        return self._held[1]
 
     def _shared(self, slot: Slot) -> Array:
         return self.team.share(slot.get(self.ops, evaluated=False))
@@ -191,19 +200,20 @@ class Accelerated:
     def _account_for(self, queued: Queued) -> None:
         """Log, check and tell the observers, with the solver's count wound back to that iteration."""
         solver, report = self.solver, np.asarray(queued.report)
-        loss = float(report[:, 0].mean())
-        if report[:, 4::2].any() or not math.isfinite(loss):
+        losses, norms, stops, saves, *verdicts = report.T.tolist()  # NumPy is slow at so few numbers
+        loss = sum(losses) / len(losses)
+        if any(map(any, verdicts[::2])) or not math.isfinite(loss):
             raise self._wind_back(queued, report)
         if not self._queue:
             self._show(queued, self._weights)
-        self.crew.act_on(report[:, 2:4])
+        self.crew.act_on(stops, saves)
         self._loss += loss
         if not queued.is_last:
             return
         loss, self._loss = self._loss / solver.param.iter_size, 0.0
         solver._iter, solver._rate_step = queued.iteration, queued.rate_step
         solver._note_loss(loss)
-        solver._count_update(queued.rate, report[0, 1] if solver.param.clip_gradients >= 0 else None)
+        solver._count_update(queued.rate, norms[0] if solver.param.clip_gradients >= 0 else None)
         if queued.weights_are_finite is not None and not queued.weights_are_finite:
             divergence.check_weights(solver.net, solver._iter)
         solver._notify(loss, queued.rate)

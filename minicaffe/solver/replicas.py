@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -28,10 +27,6 @@ from minicaffe.solver.optimizer import Optimizer
 if TYPE_CHECKING:
     from minicaffe.solver.solver import Solver
 
-_CONSTANTS = operator.attrgetter(
-    *"momentum momentum2 rms_decay delta weight_decay regularization_type clip_gradients iter_size".split()  # noqa: SIM905
-)
-
 
 class Updates:
     """An optimizer's work, as part of a program or as one of its own."""
@@ -40,10 +35,6 @@ class Updates:
         self.optimizer, self.engine = optimizer, optimizer.engine
         self.places = [(node.index, place) for node, place, _ in optimizer.learnable]
         self._programs: dict[Any, Any] = {}
-
-    def constants(self) -> Any:
-        """The settings that are compiled in. The rate is not one."""
-        return _CONSTANTS(self.optimizer.settings)
 
     def history(self) -> dict[int, Slot]:
         """That of the parameters which move. The first program must see the same as the second."""
@@ -91,7 +82,7 @@ class Updates:
     def apply(self, step_rate: float) -> Array | None:
         """`Optimizer.apply`, compiled. Nothing is donated, since a diff may be the history."""
         engine, ops = self.engine, self.engine.ops
-        if (key := (ops, self.constants())) not in self._programs:
+        if (key := (ops, self.optimizer.constants())) not in self._programs:
             self._programs[key] = jax.jit(
                 lambda inputs, history, rate: self.trace(Traced(engine, ops, inputs), history, rate)  # type: ignore[arg-type]
             )
@@ -156,6 +147,9 @@ class Crew:
     def engines(self) -> Iterator[Engine]:
         """Each device's, at the same point in the data. While it is in hand, layers see its rank."""
         first = self.nets[0]._engine
+        if choice.replicas == 1:
+            yield first
+            return
         counts = list(first.counts)
         for net in self.nets:
             if (engine := net._engine) is not first:
@@ -168,10 +162,11 @@ class Crew:
         votes, self.solver._votes = self.solver._votes, set()
         return ["stop" in votes, "snapshot" in votes]
 
-    def act_on(self, votes: np.ndarray) -> None:
-        if votes[:, 0].any():
+    def act_on(self, stops: Iterable[float], saves: Iterable[float]) -> None:
+        """Given each device's votes."""
+        if any(stops):
             self.solver._stop_wanted = True
-        if votes[:, 1].any():
+        if any(saves):
             self.solver._snapshot_wanted = True
 
     def gradients(self) -> float:
@@ -196,5 +191,5 @@ class Crew:
             report = np.asarray(report)
         for address, x in means.items():
             slot_at(first, address).set(first.ops, first.ops.evaluate(x))
-        self.act_on(report[:, 1:])
+        self.act_on(*report[:, 1:].T)
         return float(report[:, 0].mean())
