@@ -6,7 +6,7 @@ import pytest
 from naive import assert_close
 
 from minicaffe.backends import rules
-from minicaffe.backends.cpu import convolution, strided, winograd
+from minicaffe.backends.cpu import convolution, gemm, strided, winograd
 from minicaffe.backends.cpu.ops import CpuOps
 from minicaffe.backends.ops import Gate, Window
 
@@ -28,6 +28,8 @@ def check_convolution(rng, images, inputs, outputs, groups, size, window):
     x = normal(rng, images, groups * inputs, *size)
     w = rng.standard_normal((groups * outputs, inputs, *window.kernel), np.float32)
     dy, bias = normal(rng, images, len(w), *window.positions(size)), normal(rng, len(w))
+    if rng.random() < 0.5:  # as after a ReLU
+        x[x < 0.3], dy[dy < 0.3] = 0, 0
     y, dx, dw = naive.convolution(x, w, dy, window, groups)
     cache = {}
     assert_close(ops.convolve(x, w, window, groups, cache), y, 2e-5)
@@ -47,7 +49,7 @@ def random_window(rng, rank):
 @pytest.mark.parametrize("seed", range(60))
 def test_convolution_of_any_rank(seed):
     rng = np.random.default_rng(seed)
-    counts = *draw(rng, 1, 3, 1), *draw(rng, 1, 70, 2), *draw(rng, 1, 2, 1)
+    counts = *draw(rng, 1, 3, 1), *draw(rng, 1, 90, 2), *draw(rng, 1, 2, 1)
     check_convolution(rng, *counts, *random_window(rng, (1, 2, 2, 3)[seed % 4]))
 
 
@@ -180,3 +182,43 @@ def test_winograd_gives_the_same_bits_in_stages_as_in_one_kernel(monkeypatch):
     together = ops.convolve(x, w, window, 1, {})
     monkeypatch.setattr(winograd, "SMALL_WEIGHTS", 0)
     assert np.array_equal(ops.convolve(x, w, window, 1, {}), together)
+
+
+def rectified(rng, *shape):
+    """Some rows and some columns are much sparser than others."""
+    density = rng.uniform(0, 0.6) * rng.uniform(0, 1.5, (shape[0], 1)) * rng.uniform(0.5, 1.5, shape[1])
+    x = normal(rng, *shape)
+    x[rng.random(shape) > density] = 0
+    return x
+
+
+@seeds
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_skipping_zeros_changes_no_bit_of_a_product(seed, dtype):
+    rng = np.random.default_rng(seed)
+    m, k, n = (int(2 ** rng.uniform(low, 11)) for low in (3.5, 0, 6))
+    a = rectified(rng, m, k).astype(dtype)
+    b, bias, before = (rng.standard_normal(shape, dtype) for shape in ((k, n), n, (m, n)))
+    right = gemm.pack(gemm.Matrices(b)) if seed % 2 else gemm.Matrices(b)
+    product = a.astype(np.float64) @ b
+    for options, wanted in (
+        ({}, product),
+        ({"add": True}, product + before),
+        ({"bias": bias, "slope": 0.5}, np.maximum(product + bias, (product + bias) / 2)),
+    ):
+        skipping, whole = before.copy(), before.copy()
+        gemm.multiply(gemm.Matrices(a), right, gemm.Matrices(skipping), **options)
+        gemm.multiply(gemm.Matrices(a), right, gemm.Matrices(whole), **options, has_zeros=False)
+        assert_close(skipping, wanted, 1e-5)
+        assert np.array_equal(skipping, whole)
+
+
+@seeds
+def test_a_fused_update_skips_zeros(seed):
+    rng = np.random.default_rng(seed)
+    rows, depth, columns = *draw(rng, 200, 300, 1), *draw(rng, 1, 256, 1), *draw(rng, 400, 13000, 1)
+    a, b, w = rectified(rng, rows, depth), normal(rng, depth, columns), np.zeros((rows, columns), np.float32)
+    settings = rules.Update(rules.SGD, False, 1, 0, 1, 0, 0, 0)
+    assert_close(
+        ops.update(settings, w, ops.weight_grad(a, b), [w.copy()])[1], a.astype(np.float64) @ b, 1e-5
+    )

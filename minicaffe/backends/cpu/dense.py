@@ -47,7 +47,7 @@ def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: float |
         threads.run(_dots, -(-columns // each), *arrays, (rows, columns, depth, each))
     else:  # (b' a')', so that it is the small matrix that gets rearranged
         y = y.reshape(columns, rows)
-        multiply(Matrices(b.T), pack(Matrices(a.T)), Matrices(y))
+        multiply(Matrices(b.T), pack(Matrices(a.T)), Matrices(y), has_zeros=False)
         y = contiguous(y.T)
     if bias is None:
         return y if slope is None else pointwise.combine(y, None, False, 1, slope)

@@ -12,6 +12,7 @@ import numpy as np
 
 from minicaffe.backends.cpu import memory
 from minicaffe.backends.cpu.gemm import Matrices, multiply, pack
+from minicaffe.backends.cpu.sparse import WIDTH
 from minicaffe.backends.cpu.strided import padded, zeros
 from minicaffe.backends.ops import Cache, Shape, Window
 
@@ -105,7 +106,8 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> n
     rank, inputs, outputs = len(size), x.shape[-1] // groups, dy.shape[-1] // groups
     patches, dy = _padded_patches(x, window, size, groups), by_group(dy, groups)
     places, taps = range(1, rank + 2), range(rank + 2, patches.ndim)
-    if math.prod(window.kernel) == 1 and inputs >= 32:  # this way round, the result is in Caffe's order
+    # This way round the result is in Caffe's order; the other way skips the zeros that a ReLU left in x.
+    if math.prod(window.kernel) == 1 and inputs >= 32 and outputs < WIDTH:
         dw = memory.empty((groups, outputs, *window.kernel, inputs), x.dtype)
         multiply(
             Matrices(dy.transpose(0, rank + 2, *places), 1), Matrices(patches, 1, rank + 1), Matrices(dw, 1)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minicaffe.backends import thread_count
-from minicaffe.backends.cpu import memory, threads
+from minicaffe.backends.cpu import memory, sparse, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
 from minicaffe.backends.cpu.pointwise import add_up
-from minicaffe.backends.cpu.simd import LANES, at, move, table
+from minicaffe.backends.cpu.simd import LANES, at, move, prefetch, table
 from minicaffe.backends.cpu.strided import (
     Axis,
     clear,
@@ -37,6 +37,12 @@ ROW_TABLE = MOST_ROWS + ROWS
 BLOCK_FLOATS = 1 << 16  # of B, which stays in the second-level cache
 UNCUT_DEPTH = 512  # with packed panels, sums this long are never cut into blocks
 TASK_WORK = 1 << 18  # multiplications that are worth a task
+A_PLACE, PARTIAL_PLACE, MASKS_PLACE = (
+    5 * BLOCK_FLOATS // 2,
+    6 * BLOCK_FLOATS,
+    7 * BLOCK_FLOATS,
+)  # in the workspace
+NEVER, IN_PLACE, BY_COPY = range(3)  # how zeros in A can be skipped
 
 A_BATCH, A_ROWS, A_DEPTH, B_BATCH, B_DEPTH, B_COLUMNS, C_BATCH, C_ROWS = map(np.int64, range(8))
 
@@ -93,32 +99,82 @@ def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: An
                         move(at(strip, k * STRIP), at(start, rows[k]), STRIP)
 
 
+@routine
+def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: int) -> None:
+    """One block of the product, from column `first` on. Meanwhile it fetches the two `coming` runs."""
+    (c, c_rows, height, width), (a, a_rows, depths, depth), (panels, step) = result, left, right
+    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size) = finish, coming
+    tiles = (height + ROWS - 1) // ROWS * ((width + LANES - 1) // LANES)
+    a_each, b_each = (a_size // tiles + 15) & -16, (b_size // tiles + 15) & -16
+    for i in range(0, height, ROWS):
+        for j in range(first, width, LANES):
+            for line in range(0, a_each, 16):
+                prefetch(a_next, line, 16)
+            for line in range(0, b_each, 16):
+                prefetch(b_next, line, 16)
+            a_next, b_next = at(a_next, a_each), at(b_next, b_each)
+            tile(
+                (at(c, j), at(c_rows, i), width - j),
+                (a, at(a_rows, i), depths, depth),
+                at(panels, j // LANES * step),
+                (at(bias, j), biased, adds, slope),
+                (),
+            )
+
+
+@routine
+def _sparse(result: Any, left: Any, right: Any, finish: Any, coming: Any, room: Any) -> None:
+    """The same, for the block's whole strips. Each row of `left` must be consecutive in memory."""
+    (c, c_rows, height, width), (a, a_rows, _, depth), (panels, step) = result, left, right
+    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size), (masks, partial) = finish, coming, room
+    strips, turns = width // sparse.WIDTH, height * ((depth + sparse.CHUNK - 1) // sparse.CHUNK)
+    a_each, b_each = a_size // (strips * turns), b_size // (strips * turns)
+    sparse.mark(masks, a, a_rows, height, depth)
+    for strip in range(strips):
+        j = strip * sparse.WIDTH
+        sparse.strip(
+            (at(c, j), c_rows, height, partial),
+            (a, a_rows, masks, depth),
+            (at(panels, j // LANES * step), step),
+            (at(bias, j), biased, adds, slope),
+            (at(a_next, strip * turns * a_each), a_each, at(b_next, strip * turns * b_each), b_each),
+        )
+
+
+class _Sizes(NamedTuple):
+    m: int
+    n: int
+    k: int
+    batches: int
+    block_m: int
+    block_n: int
+    block_k: int
+    part_k: int  # of the sums that are added up afterwards
+    panel_step: int  # 0 unless B is packed
+    copies_a: int
+    by_rows: int  # whether consecutive tasks share rows, and not columns
+    skips: int
+    a_runs: int  # whether each block of A is one run of memory, which the next block's continues
+    b_runs: int
+
+
 @kernel
 def _multiply(
-    queue: int,
-    a: Any,
-    b: Any,
-    c: Any,
-    bias: Any,
-    axes: Any,
-    sizes: Any,
-    slope: float,
-    add: bool,
+    queue: int, a: Any, b: Any, c: Any, bias: Any, axes: Any, sizes: Any, slope: float, add: bool
 ) -> None:
-    scratch = workspace(queue, a)
-    m, n, k, block_m, block_n, block_k = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]
-    part_k, part_step, panel_step, copies_a = sizes[6], sizes[7], sizes[8], sizes[9]
+    m, n, k, batches, block_m, block_n, block_k, part_k = sizes[:8]
+    panel_step, copies_a, by_rows, skips, a_runs, b_runs = sizes[8:]
     a_rows, c_rows, copied_rows = table(ROW_TABLE), table(ROW_TABLE), table(ROW_TABLE)
     a_depths, b_depths, copied_depths = table(MOST_DEPTH), table(MOST_DEPTH), table(MOST_DEPTH)
-    b_columns, starts = table(MOST_COLUMNS), table(3)
-    b_block, a_block = at(scratch, 0), at(scratch, 3 * BLOCK_FLOATS)
-    for i in range(block_k if copies_a else 0):
-        copied_depths[i] = i * STRIP
-    down, across = (m + block_m - 1) // block_m, (n + block_n - 1) // block_n
-    batches, one = sizes[10], np.int64(1)
+    counting, b_columns, starts = table(MOST_DEPTH), table(MOST_COLUMNS), table(3)
+    b_block, a_block = workspace(queue, a), at(workspace(queue, a), A_PLACE)
+    room = at(workspace(queue, axes), MASKS_PLACE), at(b_block, PARTIAL_PLACE)
+    for i in range(block_k if copies_a or skips else 0):
+        counting[i], copied_depths[i] = i, i * STRIP
+    down, across, one = (m + block_m - 1) // block_m, (n + block_n - 1) // block_n, np.int64(1)
     for task in claim(queue):
         part, rest = divmod(task, down * across * batches)
-        row_block, rest = divmod(rest, across * batches) if sizes[11] else (rest % down, rest // down)
+        row_block, rest = divmod(rest, across * batches) if by_rows else (rest % down, rest // down)
         batch, top, left = rest // across, row_block * block_m, rest % across * block_n
         height, width = min(block_m, m - top), min(block_n, n - left)
         offsets(starts, axes, A_BATCH, batch, one)
@@ -130,38 +186,48 @@ def _multiply(
             a_rows[i], c_rows[i] = a_rows[height - 1], c_rows[height - 1]
         if not panel_step:
             offsets(b_columns, axes, B_COLUMNS, left, width)
-        a_start, b_start, out = at(a, starts[0]), at(b, starts[1]), at(c, starts[2] + part * part_step + left)
+        a_start, b_start = at(a, starts[0]), at(b, starts[1])
+        result = at(c, starts[2] + part * batches * m * n + left), c_rows, height, width
         first, last = part * part_k, min(k, (part + 1) * part_k)
         for near in range(first, last, block_k):
             depth = min(block_k, last - near)
             offsets(a_depths, axes, A_DEPTH, near, depth)
-            source, rows, depths = a_start, a_rows, a_depths
-            if copies_a:
+            strips = width // sparse.WIDTH if skips and height >= sparse.FEWEST_ROWS else 0
+            if strips and not sparse.pays(a_start, a_rows, height, a_depths, depth):
+                strips = 0
+            factors = a_start, a_rows, a_depths, depth
+            if strips and skips == IN_PLACE:
+                factors = at(a_start, near), a_rows, counting, depth
+            elif strips:
+                for i in range(height + ROWS):
+                    copied_rows[i] = min(i, height - 1) * (depth + 16)
+                copy_block(a_block, copied_rows, a_start, a_rows, height, a_depths, depth)
+                factors = a_block, copied_rows, counting, depth
+            elif copies_a:
                 _gather(a_block, np.int64(STRIP), a_start, a_depths, depth, a_rows, height)
                 for i in range(height + ROWS):
                     row = min(i, height - 1)
                     copied_rows[i] = (row - row % STRIP) * (depth + 1) + row % STRIP
-                source, rows, depths = a_block, copied_rows, copied_depths
+                factors = a_block, copied_rows, copied_depths, depth
             if panel_step:
-                panels, step = at(b_start, left // LANES * panel_step + near * LANES), panel_step
+                panels = at(b_start, left // LANES * panel_step + near * LANES), panel_step
             else:
                 offsets(b_depths, axes, B_DEPTH, near, depth)
                 _gather(b_block, np.int64(LANES), b_start, b_depths, depth, b_columns, width)
-                panels, step = b_block, (depth + 1) * LANES
-            biased, adds, leak = (
-                len(bias) > 0 and near == first,
-                add or near > first,
-                slope if near + depth == k else 1.0,
+                panels = b_block, (depth + 1) * LANES
+            biased, leak = len(bias) > 0 and near == first, slope if near + depth == k else 1.0
+            finish = at(bias, batch * n + left), biased, add or near > first, leak
+            a_size, b_size = a_runs * height * depth, b_runs * width * depth
+            coming = (
+                at(a_start, a_rows[0] + a_depths[0] + a_size),
+                a_size,
+                at(b_start, near * n + b_size),
+                b_size,
             )
-            for i in range(0, height, ROWS):
-                for j in range(0, width, LANES):
-                    tile(
-                        (at(out, j), at(c_rows, i), width - j),
-                        (source, at(rows, i), depths, depth),
-                        at(panels, j // LANES * step),
-                        (at(bias, batch * n + left + j), biased, adds, leak),
-                        (),
-                    )
+            if strips:
+                _sparse(result, factors, panels, finish, coming, room)
+            if strips * sparse.WIDTH < width:
+                _dense(result, factors, panels, finish, coming, strips * sparse.WIDTH)
 
 
 Layout = tuple[Shape, Shape, int, int]  # a view's shape and strides, and how its axes are shared out
@@ -183,12 +249,19 @@ class _Plan(NamedTuple):
     tasks: int
     parts: int
     axes: np.ndarray
-    sizes: np.ndarray
+    sizes: Shape
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    a: Layout, b: Layout, c: Layout, itemsize: int, packed: bool, divisible: bool, workers: int
+    a: Layout,
+    b: Layout,
+    c: Layout,
+    itemsize: int,
+    packed: bool,
+    divisible: bool,
+    has_zeros: bool,
+    workers: int,
 ) -> _Plan:
     """Cut the product into tasks. Only the depth's cuts affect rounding, and they ignore `workers`."""
     (a_batch, a_rows, a_depth), (c_batch, c_rows, c_columns) = _axes(a, itemsize), _axes(c, itemsize)
@@ -201,6 +274,11 @@ def _plan(
     copies_a = (
         abs(a_depth[-1][1]) * min(n, 1024) >= BLOCK_FLOATS and a_rows[-1][1] == 1 and a_rows[-1][0] >= LANES
     )
+    skips = NEVER
+    if has_zeros and n >= sparse.WIDTH and m >= sparse.FEWEST_ROWS:
+        runs = [count for count, step in (a_rows[-1], a_depth[-1]) if step == 1]
+        skips = IN_PLACE if a_depth == [(k, 1)] else BY_COPY if max(runs, default=0) >= 16 else NEVER
+    unit = sparse.WIDTH if skips else LANES
     parts = 1
     if divisible:  # a small result of long sums, as weight gradients are, is summed in parts
         parts = max(1, min(16 // (batch * -(-m // 192) * -(-n // 256)), k // 512))
@@ -209,7 +287,7 @@ def _plan(
     block_k = even(
         part_k, 256 if copies_a or not packed else min(MOST_DEPTH, max(UNCUT_DEPTH, BLOCK_FLOATS // n))
     )
-    block_n = even(n, min(MOST_COLUMNS, (1 if packed else 2) * BLOCK_FLOATS // block_k), LANES)
+    block_n = even(n, min(MOST_COLUMNS, (1 if packed else 2) * BLOCK_FLOATS // block_k), unit)
     block_m = even(m, MOST_ROWS if copies_a or not packed else 192, STRIP)
 
     # Each thread keeps to its own images, or else to its own weights: lines move slowly between cores.
@@ -220,19 +298,22 @@ def _plan(
 
     while (
         workers > 1
-        and tasks() < (16 if packed else 6) * workers
+        and tasks() < (8 if packed else 3) * workers
         and block_m * block_n * part_k > 2 * TASK_WORK
     ):
-        if block_n > 2 * LANES and block_n > block_m:
-            block_n = even(n, block_n // 2 + LANES - 1, LANES)
+        if block_n > max(2 * LANES, unit) and block_n > block_m:
+            block_n = even(n, block_n // 2 + unit - 1, unit)
         elif block_m > 2 * ROWS:
             block_m = even(m, block_m // 2 + STRIP - 1, STRIP)
         else:
             break
     panel_step = b[1][b[2]] // itemsize if packed else 0
-    sizes = [m, n, k, block_m, block_n, block_k, part_k, batch * m * n, panel_step, copies_a, batch, by_rows]
+    a_runs = (a_rows == [(m, k)] and block_k == k <= 256) or (a_depth == [(k, m)] and block_m >= m)
+    b_runs = not packed and b_depth == [(k, n)] and block_n >= n
+    choices = map(int, (copies_a, by_rows, skips, a_runs, b_runs))
+    sizes = _Sizes(m, n, k, batch, block_m, block_n, block_k, part_k, panel_step, *choices)
     axes = encode([a_batch, a_rows, a_depth, b_batch, b_depth, b_columns, c_batch, c_rows])
-    return _Plan(tasks(), parts, axes, np.array(sizes, np.int64))
+    return _Plan(tasks(), parts, axes, tuple(sizes))
 
 
 def multiply(
@@ -242,8 +323,12 @@ def multiply(
     bias: np.ndarray | None = None,
     slope: float | None = None,
     add: bool = False,
+    has_zeros: bool = True,
 ) -> None:
-    """c = relu(a b + bias), or with `add`, c += a b. The columns of `c` must be consecutive in memory."""
+    """c = relu(a b + bias), or with `add`, c += a b. The columns of `c` must be consecutive in memory.
+
+    Without `has_zeros`, it does not look for zeros in `a`.
+    """
     out = c.view
     if not out.size:
         return
@@ -259,6 +344,7 @@ def multiply(
         out.itemsize,
         packed,
         bias is None and slope is None and not add and out.flags.c_contiguous,
+        has_zeros,
         thread_count(),
     )
     parts = out if plan.parts == 1 else memory.empty((plan.parts, *out.shape), out.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
 from minicaffe.backends.cpu.recording import derive
-from minicaffe.backends.cpu.simd import LANES, at, fma, load, rectify, select, splat, store
+from minicaffe.backends.cpu.simd import LANES, at, fma, load, prefetch, rectify, select, splat, store
 from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, copied, head
 from minicaffe.backends.cpu.tasks import claim
 from minicaffe.backends.ops import Gate
@@ -47,12 +47,16 @@ def _sums(queue: int, p: Any, q: Any, sums: Any, terms: Any, sizes: Any, leak: f
         start, end = task * each * width, min(count, (task + 1) * each * width)
         first, second = at(sums, 2 * task * width), at(sums, (2 * task + 1) * width)
         for band in range(start, end, BAND * width):
+            ahead = band + BAND * width
             for j in range(0, width, LANES):
                 lanes = width - j
                 plain = weighted = splat(p, 0)
                 p_mid, q_mid = load(p_centre, j, lanes), load(q_centre, j, lanes)
                 scale, shift = load(gate_scale, j, lanes), load(gate_shift, j, lanes)
                 for place in range(band + j, min(end, band + BAND * width), width):
+                    prefetch(p, ahead, LANES)  # in the order of memory, which is the quick one
+                    prefetch(q, ahead, LANES)
+                    ahead += LANES
                     value, other = load(p, place, lanes), load(q, place, lanes)
                     if leak != 1:
                         value = select(fma(scale, other, shift) > 0, value, value * leak)

@@ -15,6 +15,18 @@ ROWS = 6  # with two registers a row and three for the factors, this fills AVX2'
 UNROLL = 8
 
 
+def emit_finish(e: Emitter, targets: list[Any], sums: list[Any], width: Any, adds: Any, slope: Any) -> None:
+    """Add what the targets hold to finished sums, and apply the ReLU. Nothing is stored: rows may repeat."""
+    b, kind = e.builder, sums[0].type.pointee
+    with b.if_then(adds):
+        for target, slot in zip(targets, sums):
+            b.store(b.fadd(b.load(slot), e.load_some(target, width, kind.count)), slot)
+    with b.if_then(b.fcmp_ordered("!=", slope, slope.type(1))):
+        leak = e.splat(b.fptrunc(slope, kind.element), kind.count)
+        for slot in sums:
+            b.store(emit_rectify(e, b.load(slot), leak), slot)
+
+
 @intrinsic
 def tile(_: Any, result: Any, left: Any, panel: Any, finish: Any, coming: Any) -> Any:
     """c[c_rows[r] + j] = sum over k of a[a_rows[r] + depths[k]] panel[k, j], for ROWS rows.
@@ -61,13 +73,7 @@ def tile(_: Any, result: Any, left: Any, panel: Any, finish: Any, coming: Any) -
                 step(k)
 
             targets = row_starts(c, c_rows)
-            with b.if_then(adds):  # all loads come before all stores, since rows may repeat
-                for target, slot in zip(targets, sums):
-                    b.store(b.fadd(b.load(slot), e.load_some(target, width, lanes)), slot)
-            with b.if_then(b.fcmp_ordered("!=", slope, slope.type(1))):
-                leak = e.splat(e.context.cast(b, slope, types.float64, panel.dtype), lanes)
-                for slot in sums:
-                    b.store(emit_rectify(e, b.load(slot), leak), slot)
+            emit_finish(e, targets, sums, width, adds, slope)
             e.store_some([(target, b.load(slot)) for target, slot in zip(targets, sums)], width)
 
         with b.if_else(b.icmp_signed(">", width, INT64(LANES // 2))) as (wide, narrow):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory, threads
+from minicaffe.backends.cpu import memory, sparse, threads
 from minicaffe.backends.cpu.compiler import kernel, routine
 from minicaffe.backends.cpu.gemm import BLOCK_FLOATS, Matrices, even, pack
 from minicaffe.backends.cpu.recording import perform
@@ -21,6 +21,8 @@ from minicaffe.backends.rules import HISTORY_LENGTH, SGD, Update, step
 routine(step, inline="always")
 
 DEEPEST = 256  # of a product that is fused
+GROUP = 4 * ROWS  # rows at a time
+GROUP_TABLE, MASKS = GROUP + 2, GROUP * DEEPEST // sparse.CHUNK
 SPAN = 12288  # columns at a time; memory is quick only in long runs
 
 
@@ -42,32 +44,55 @@ def _updater(rule: int, l1: bool) -> Any:
         # Vectors, so that nothing is converted or spread in the loop.
         scale, decay, rate, delta = splat(w, s[0]), splat(w, s[1]), splat(w, s[2]), splat(w, s[5])
         settings = Update(rule, l1, scale, decay, rate, splat(w, s[3]), splat(w, s[4]), delta)
-        rows, sum_rows, depths, coming = table(ROWS), table(ROWS), table(DEEPEST), table(DEEPEST)
+        rows, sum_rows, depths, coming = (
+            table(GROUP_TABLE),
+            table(GROUP_TABLE),
+            table(DEEPEST),
+            table(DEEPEST),
+        )
+        masks, partial = table(MASKS), at(scratch, GROUP * (span + 16))
         for k in range(depth):
             depths[k], coming[k] = k, k * ROWS * LANES // max(depth // UNROLL, 1)
-        height = (count + width - 1) // width
+        height, chunks = (count + width - 1) // width, (depth + sparse.CHUNK - 1) // sparse.CHUNK
         bands = (height + band - 1) // band
         for task in claim(queue):
             top, left = task % bands * band, task // bands * span
             wide = min(width - left, span)
-            for i in range(top, min(height, top + band), ROWS):
-                for r in range(ROWS):
-                    rows[r], sum_rows[r] = min(i + r, height - 1) * depth, r * span
-                ahead, end = i * width + left, i * width + left + wide
-                for j in range(0, wide if depth else 0, LANES):
-                    tile(
-                        (at(scratch, j), sum_rows, np.int64(LANES)),
-                        (at(a, 0), rows, depths, depth),
-                        at(b, (left + j) * depth),
+            for i in range(top, min(height, top + band), GROUP):
+                many = min(GROUP, height - i)
+                for r in range(GROUP_TABLE):
+                    rows[r], sum_rows[r] = min(i + r, height - 1) * depth, r * (span + 16)
+                # The weights and the history are on their way while the gradient is summed.
+                ahead, end, done = i * width + left, i * width + left + wide, 0
+                if depth and sparse.pays(a, rows, many, depths, depth):
+                    sparse.mark(masks, a, rows, many, depth)
+                    done = wide - wide % sparse.WIDTH
+                for j in range(0, done, sparse.WIDTH):
+                    sparse.strip(
+                        (at(scratch, j), sum_rows, many, partial),
+                        (at(a, 0), rows, masks, depth),
+                        (at(b, (left + j) * depth), depth * LANES),
                         (scratch, False, False, 1.0),
-                        (coming, at(w, ahead), at(h, ahead)),  # on their way while the gradient is summed
+                        (at(w, ahead), sparse.WIDTH // chunks, at(h, ahead), sparse.WIDTH // chunks),
                     )
-                    ahead += ROWS * LANES
+                    ahead += GROUP * sparse.WIDTH
                     if ahead >= end:
                         ahead, end = end - wide + width, end + width
-                for r in range(min(ROWS, height - i)):
+                for j in range(done, wide if depth else 0, LANES):
+                    for r in range(0, many, ROWS):
+                        tile(
+                            (at(scratch, j), at(sum_rows, r), np.int64(LANES)),
+                            (at(a, 0), at(rows, r), depths, depth),
+                            at(b, (left + j) * depth),
+                            (scratch, False, False, 1.0),
+                            (coming, at(w, ahead), at(h, ahead)),
+                        )
+                        ahead += ROWS * LANES
+                        if ahead >= end:
+                            ahead, end = end - wide + width, end + width
+                for r in range(many):
                     start = (i + r) * width + left
-                    gradient = at(scratch, r * span) if depth else at(a, start)
+                    gradient = at(scratch, sum_rows[r]) if depth else at(a, start)
                     length = min(wide, count - start)
                     for j in range(0, length, LANES):
                         place, lanes = start + j, length - j
@@ -101,12 +126,12 @@ def apply(
     w = head(weights)
     if isinstance(gradient, Product):
         depth, width = gradient.b.shape
-        span = even(width, SPAN, LANES)
+        span = even(width, SPAN, sparse.WIDTH)
         factors = (head(contiguous(gradient.a)), head(pack(Matrices(gradient.b)).view))
     else:
         depth, width, span, factors = 0, 64 * LANES, 64 * LANES, (head(contiguous(gradient)), w)
     height = -(-weights.size // width)
-    band = -(-threads.rows_per_task(height, span) // ROWS) * ROWS
+    band = -(-threads.rows_per_task(height, span) // GROUP) * GROUP
     arrays = (w, head(history[0]), head(history[1]) if len(history) > 1 else w[:0], head(change), *factors)
     settings = np.array(update[2:], np.float64)
     for place, value in enumerate(update[2:]):

@@ -215,7 +215,7 @@ def forward(
             tiling.transform(INPUT, x, tiles, pad=pad),
             tiling.buffer(len(tiles), outputs, x.dtype),
         )
-        multiply(Matrices(left, 2), cache[name], Matrices(products, 2))
+        multiply(Matrices(left, 2), cache[name], Matrices(products, 2), has_zeros=False)
         tiling.transform(OUTPUT, y, tiles, products, bias=bias, slope=slope)
     return y
 
@@ -228,7 +228,13 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, r: int, pad: Shape, m: int, group
     du = kernels.buffer(inputs, outputs, x.dtype)
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
         left, right = tiling.transform(INPUT, x, tiles, pad=pad), tiling.transform(OUTPUT_GRAD, dy, tiles)
-        multiply(Matrices(left.swapaxes(2, 3), 2), Matrices(right, 2), Matrices(du, 2), add=tiles.start > 0)
+        multiply(
+            Matrices(left.swapaxes(2, 3), 2),
+            Matrices(right, 2),
+            Matrices(du, 2),
+            add=tiles.start > 0,
+            has_zeros=False,
+        )
     dw = memory.empty((inputs, r, r, outputs), x.dtype)
     kernels.transform(WEIGHT_GRAD, dw, range(inputs), du)
     return dw.reshape(inputs, r, r, groups, -1).transpose(3, 1, 2, 0, 4)

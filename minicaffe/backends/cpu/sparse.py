@@ -1,0 +1,130 @@
+"""Products that skip the zeros of the left matrix, of which a ReLU leaves half or more and dropout adds.
+
+The terms that remain are added in the order that `tile` uses, so the two give the same bits.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from minicaffe.backends.cpu.compiler import routine
+from minicaffe.backends.cpu.simd import INT64, LANES, Emitter, emitted
+from minicaffe.backends.cpu.tile import emit_finish
+
+CHUNK = 64  # terms that one mask covers; that many rows of a strip stay in the first-level cache
+WIDTH = 4 * LANES  # of a strip
+DENSEST = 0.65  # the share of terms at which skipping still gains
+FEWEST_ROWS = 12  # that share each fetch of a strip
+SAMPLE = 64
+
+
+@intrinsic
+def _nonzero(_: Any, memory: Any, index: Any, count: Any) -> Any:
+    """A bit for each lane that `load` would not find zero."""
+
+    def emit(e: Emitter) -> Any:
+        b, values = e.builder, e.load_some(e.pointer(0, e.integer(1)), e.integer(2))
+        found = b.fcmp_unordered("!=", values, ir.Constant(values.type, None))
+        return b.zext(b.bitcast(found, ir.IntType(LANES)), INT64)
+
+    return emitted(types.int64, (memory, index, count), emit)
+
+
+@routine
+def pays(a: Any, rows: Any, height: int, depths: Any, depth: int) -> bool:
+    """Whether a sample of a block has enough zeros. A wrong guess costs only time."""
+    terms = 0
+    for i in range(SAMPLE):
+        terms += a[rows[i * height // SAMPLE] + depths[i * 37 % SAMPLE * depth // SAMPLE]] != 0
+    return terms <= DENSEST * SAMPLE
+
+
+@routine
+def mark(masks: Any, a: Any, rows: Any, height: int, depth: int) -> None:
+    """Write a mask for each chunk of each row, in which the terms that are not zero have a bit."""
+    for i in range(height):
+        for near in range(0, depth, CHUNK):
+            bits = 0
+            for k in range(near, min(depth, near + CHUNK), LANES):
+                bits |= _nonzero(a, rows[i] + k, depth - k) << (k - near)
+            masks[near // CHUNK * height + i] = bits
+
+
+@intrinsic
+def strip(_: Any, result: Any, left: Any, right: Any, finish: Any, coming: Any) -> Any:
+    """What `tile` does, for WIDTH columns and any number of rows. Two more entries of each table are read.
+
+    result: (c, c_rows, height, room for that many rows of sums)
+    left:   (a, a_rows, what `mark` wrote, depth)
+    right:  (the first of four panels, the step to the next)
+    finish: as for `tile`
+    coming: (pointer, count, ...); for each chunk of each row it fetches `count` more values from each
+    """
+
+    def emit(e: Emitter) -> None:
+        b = e.builder
+        (c, c_rows, height, partial), (a, a_rows, masks, depth), (panels, step), settings, runs = (
+            cgutils.unpack_tuple(b, value) for value in e.values
+        )
+        bias, biased, adds, slope = settings
+        zero = ir.Constant(ir.VectorType(a.type.pointee, LANES), None)
+        sums = [cgutils.alloca_once(b, zero.type) for _ in range(4)]
+        bits = cgutils.alloca_once(b, INT64)
+
+        def row(start: Any, offsets: Any, i: Any, ahead: int = 0) -> Any:
+            return b.gep(start, [b.load(b.gep(offsets, [b.add(i, INT64(ahead))]))])
+
+        def vectors(start: Any) -> list[Any]:
+            return [b.gep(start, [INT64(j)]) for j in range(0, WIDTH, LANES)]
+
+        def fetch(start: Any, count: int) -> None:
+            for line in range(0, count, 16):
+                e.prefetch(b.gep(start, [INT64(line)]))
+
+        def add_terms(factors: Any, chunk: list[Any]) -> None:
+            loop, done = b.append_basic_block(), b.append_basic_block()
+            b.cbranch(cgutils.is_not_null(b, b.load(bits)), loop, done)
+            b.position_at_end(loop)
+            k = b.cttz(b.load(bits), cgutils.true_bit)
+            b.store(b.and_(b.load(bits), b.sub(b.load(bits), INT64(1))), bits)
+            factor = e.splat(b.load(b.gep(factors, [k])))
+            for panel, slot in zip(chunk, sums):
+                values = e.load(b.gep(panel, [b.mul(k, INT64(LANES))]))
+                b.store(e.math("fmuladd", factor, values, b.load(slot)), slot)
+            b.cbranch(cgutils.is_not_null(b, b.load(bits)), loop, done)
+            b.position_at_end(done)
+
+        with cgutils.for_range_slice(b, INT64(0), depth, INT64(CHUNK)) as (near, number):
+            later, last = cgutils.is_not_null(b, near), b.icmp_signed(">=", b.add(near, INT64(CHUNK)), depth)
+            chunk = [
+                b.gep(panels, [b.add(b.mul(near, INT64(LANES)), b.mul(step, INT64(p)))]) for p in range(4)
+            ]
+            factors = b.gep(a, [near])
+            with cgutils.for_range(b, height) as loop:
+                i = loop.index
+                turn, own = b.add(b.mul(number, height), i), b.gep(partial, [b.mul(i, INT64(WIDTH))])
+                fetch(row(factors, a_rows, i, 2), CHUNK)
+                with b.if_then(last):
+                    fetch(row(c, c_rows, i, 2), WIDTH)
+                for start, count in zip(runs[::2], runs[1::2]):
+                    with cgutils.for_range_slice(b, INT64(0), count, INT64(16)) as (line, _):
+                        e.prefetch(b.gep(start, [b.add(b.mul(turn, count), line)]))
+                for slot in sums:
+                    b.store(zero, slot)
+                with b.if_then(b.or_(later, biased)):
+                    for start, slot in zip(vectors(b.select(later, own, bias)), sums):
+                        b.store(e.load(start), slot)
+                b.store(b.load(b.gep(masks, [turn])), bits)
+                add_terms(row(factors, a_rows, i), chunk)
+                targets = vectors(b.select(last, row(c, c_rows, i), own))
+                with b.if_then(last):
+                    emit_finish(e, targets, sums, INT64(LANES), adds, slope)
+                for target, slot in zip(targets, sums):
+                    e.store(target, b.load(slot))
+
+    return emitted(types.void, (result, left, right, finish, coming), emit)
