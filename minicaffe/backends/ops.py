@@ -56,6 +56,25 @@ class Packed:
         return self.unpack()
 
 
+# Formulas that many layers give to `elementwise` and `total`
+
+
+def identity(xp: Any, x: Array) -> Array:
+    return x
+
+
+def square(xp: Any, x: Array) -> Array:
+    return x * x
+
+
+def product(xp: Any, a: Array, b: Array) -> Array:
+    return a * b
+
+
+def product_plus(xp: Any, a: Array, b: Array, c: Array) -> Array:
+    return a * b + c
+
+
 class Ops(ABC):
     """One back end at one precision.
 
@@ -145,7 +164,7 @@ class Ops(ABC):
         """`a @ b + bias`, for matrices. Pass a transposed one as `w.T`."""
 
     def squared_norm(self, x: Array) -> Array:
-        return (x * x).sum()
+        return self.total(square, tuple(range(x.ndim)), x).reshape(())
 
     def weight_grad(self, a: Array, b: Array) -> Array:
         """`a @ b`, for returning as a parameter's diff. The back end may put it off until `update`."""
@@ -225,8 +244,16 @@ class Ops(ABC):
     # Element-wise arithmetic
 
     def elementwise(self, formula: Callable[..., Array], *arrays: Array) -> Array:
-        """`formula(xp, *arrays)`, for up to three arrays of one shape. It must always mean the same."""
+        """`formula(xp, *arrays)`, for up to three arrays, which broadcast. It must always mean the same."""
         return formula(self.xp, *arrays)
+
+    def total(self, formula: Callable[..., Array], axes: Shape, *arrays: Array) -> Array:
+        """The sums of such a formula along `axes`, which are not negative, and stay with length 1."""
+        return formula(self.xp, *arrays).sum(axis=axes, keepdims=True)
+
+    def largest(self, x: Array, axis: int) -> Array:
+        """The maxima along `axis`, likewise."""
+        return x.max(axis=axis, keepdims=True, initial=-np.inf)
 
     @abstractmethod
     def add(self, a: Array, b: Array, slope: float | None = None) -> Array:

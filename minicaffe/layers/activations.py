@@ -148,8 +148,11 @@ class Clip(Activation):
 class Threshold(Layer):
     """y = 1 where x > `threshold`, and 0 elsewhere. It has no gradient."""
 
+    def value(self, xp: Any, x: Array) -> Array:
+        return (x > self.spec.threshold_param.threshold).astype(x.dtype)
+
     def forward(self, run: Run, x: Array) -> tuple[Array, None]:
-        return (x > self.spec.threshold_param.threshold).astype(x.dtype), None
+        return run.ops.elementwise(self.value, x), None
 
 
 @register("Power")

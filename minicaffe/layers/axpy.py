@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minicaffe.backends.ops import Array, Shape
+from minicaffe.backends.ops import Array, Shape, product, product_plus
 from minicaffe.errors import quoted, shape_text
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import need_axes, wrong_shape
@@ -25,8 +25,9 @@ class Axpy(Layer):
 
     def forward(self, run: Run, a: Array, x: Array, y: Array) -> tuple[Array, tuple[Shape, Array, Array]]:
         gate = a.reshape(x.shape[:2] + (1,) * (x.ndim - 2))
-        return run.ops.add(x * gate, y), (a.shape, gate, x)
+        return run.ops.elementwise(product_plus, x, gate, y), (a.shape, gate, x)
 
     def backward(self, run: Run, saved: tuple[Shape, Array, Array], dy: Array) -> list[Array]:
         shape, gate, x = saved
-        return [(dy * x).sum(axis=tuple(range(2, x.ndim))).reshape(shape), dy * gate, dy]
+        sums = run.ops.total(product, tuple(range(2, x.ndim)), dy, x)
+        return [run.ops.reshape(sums, shape), run.ops.elementwise(product, dy, gate), dy]

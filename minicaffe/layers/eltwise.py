@@ -6,16 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from minicaffe.backends.ops import Array, Shape
+from minicaffe.backends.ops import Array, Shape, product
 from minicaffe.errors import quoted, shape_text
 from minicaffe.layers.base import MANY, Layer, Run
 from minicaffe.layers.checks import wrong_shape
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import EltwiseParameter
-
-
-def _product(xp: Any, a: Array, b: Array) -> Array:
-    return a * b
 
 
 def _maximum(xp: Any, a: Array, b: Array) -> Array:
@@ -59,7 +55,7 @@ class Eltwise(Layer):
         if self.operation == EltwiseParameter.SUM:
             *terms, last = (x if c == 1 else c * x for c, x in zip(self.coefficients, xs))
             return run.ops.add(functools.reduce(run.ops.add, terms), last, slope), None
-        y = _fold(run, _product if self.operation == EltwiseParameter.PROD else _maximum, *xs)
+        y = _fold(run, product if self.operation == EltwiseParameter.PROD else _maximum, *xs)
         return y, (xs, y)
 
     def backward(self, run: Run, saved: Any, dy: Array) -> list[Array | None]:
@@ -68,7 +64,7 @@ class Eltwise(Layer):
         xs, y = saved
         if self.operation == EltwiseParameter.PROD:  # never y / x, which fails at 0
             return [
-                _fold(run, _product, dy, *xs[:i], *xs[i + 1 :]) if needed else None
+                _fold(run, product, dy, *xs[:i], *xs[i + 1 :]) if needed else None
                 for i, needed in enumerate(run.needs)
             ]
         dxs: list[Array | None] = [None] * len(xs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Shape
+from minicaffe.backends.ops import Array, Shape, identity, square
 from minicaffe.errors import quoted, shape_text
 from minicaffe.formats.blobs import read_blob
 from minicaffe.formats.paths import resolve
@@ -16,7 +16,7 @@ from minicaffe.layers.activations import sigmoid, softplus
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import need_axes, wrong_shape
 from minicaffe.layers.registry import register
-from minicaffe.layers.softmax import Judged, ignored_label, normalization, normalizer, softmax
+from minicaffe.layers.softmax import Judged, ignored_label, normalization, normalizer, one_hot, softmax
 from minicaffe.proto.caffe_pb2 import HingeLossParameter, LossParameter
 
 SMALLEST_PROBABILITY = 1e-20
@@ -130,9 +130,9 @@ class ItemLoss(Loss):
         self.need_one_per_item(1, labels, x[0])
         return ()
 
-    def one_hot(self, run: Run, rows: Array, labels: Array) -> Array:
-        index = self.indices(run, labels.reshape(rows.shape[0], 1), rows.shape[1], "label")
-        return index == run.xp.arange(rows.shape[1], dtype=index.dtype)
+    def truth(self, run: Run, rows: Array, labels: Array) -> Array:
+        """A column of each item's class."""
+        return self.indices(run, labels.reshape(rows.shape[0], 1), rows.shape[1], "label")
 
 
 @register("MultinomialLogisticLoss")
@@ -141,13 +141,13 @@ class MultinomialLogisticLoss(ItemLoss):
 
     def forward(self, run: Run, x: Array, labels: Array) -> tuple[Array, tuple[Array, Array, Shape]]:
         rows = _rows(run, x)
-        true = self.one_hot(run, rows, labels)
-        chosen = run.xp.maximum(rows.sum(axis=1, where=true, keepdims=True), SMALLEST_PROBABILITY)
-        return -run.xp.log(chosen).sum() / _items(x), (true, chosen, x.shape)
+        truth = self.truth(run, rows, labels)
+        chosen = run.xp.maximum(run.xp.take_along_axis(rows, truth, 1), SMALLEST_PROBABILITY)
+        return -run.xp.log(chosen).sum() / _items(x), (truth, chosen, x.shape)
 
     def backward(self, run: Run, saved: tuple[Array, Array, Shape], dy: Array) -> list[Array]:
-        true, chosen, shape = saved
-        return [(true * (-dy / _items(true) / chosen)).reshape(shape)]
+        truth, chosen, shape = saved
+        return [one_hot(run, truth, math.prod(shape[1:]), -dy / _items(truth) / chosen).reshape(shape)]
 
 
 @register("HingeLoss")
@@ -162,14 +162,20 @@ class HingeLoss(ItemLoss):
 
     def forward(self, run: Run, x: Array, labels: Array) -> tuple[Array, tuple[Array, Array, Shape]]:
         rows = _rows(run, x)
-        signs = 1 - 2 * self.one_hot(run, rows, labels).astype(x.dtype)
-        margins = run.xp.maximum(1 + signs * rows, 0)
-        return (margins * margins if self.squared else margins).sum() / _items(x), (signs, margins, x.shape)
+        signs = 1 - one_hot(run, self.truth(run, rows, labels), rows.shape[1], run.xp.full((), 2, x.dtype))
+        margins = run.ops.elementwise(self.margin, signs, rows)
+        loss = run.ops.total(square if self.squared else identity, (0, 1), margins).reshape(())
+        return loss / _items(x), (signs, margins, x.shape)
+
+    def margin(self, xp: Any, sign: Array, x: Array) -> Array:
+        return xp.maximum(1 + sign * x, 0)
+
+    def slope(self, xp: Any, sign: Array, margin: Array, weight: Array) -> Array:
+        return sign * (2 * margin if self.squared else margin > 0) * weight
 
     def backward(self, run: Run, saved: tuple[Array, Array, Shape], dy: Array) -> list[Array]:
         signs, margins, shape = saved
-        slopes = signs * (2 * margins if self.squared else margins > 0)
-        return [(slopes * (dy / _items(signs))).reshape(shape)]
+        return [run.ops.elementwise(self.slope, signs, margins, dy / _items(signs)).reshape(shape)]
 
 
 @register("ContrastiveLoss")
@@ -191,7 +197,7 @@ class ContrastiveLoss(Loss):
     def forward(self, run: Run, a: Array, b: Array, flags: Array) -> tuple[Array, tuple[Any, ...]]:
         xp, settings = run.xp, self.spec.contrastive_loss_param
         gap = _rows(run, a) - _rows(run, b)
-        squared = (gap * gap).sum(axis=1, keepdims=True)
+        squared = run.ops.total(square, (1,), gap)
         if settings.legacy_version:
             cost = xp.maximum(settings.margin - squared, 0)
             push = xp.sign(cost)
@@ -252,7 +258,10 @@ class InfogainLoss(Judged):
         outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
         matrix = run.ops.asarray(self.stored) if matrix is None else matrix
         weights = kept / normalizer(run, self.mode, outer, inner, kept.sum())
-        gains, p = matrix.reshape(x.shape[axis], -1)[truth] * weights[:, None], softmax(run.ops, rows, 1)
+        gains, p = (
+            run.ops.take(matrix.reshape(x.shape[axis], -1), truth) * weights[:, None],
+            softmax(run.ops, rows, 1),
+        )
         loss = -(gains * xp.log(xp.maximum(p, SMALLEST_PROBABILITY))).sum()
         return [loss, self.like_scores(run, p, x.shape)][: max(len(self.spec.top), 1)], (p, gains, x.shape)
 

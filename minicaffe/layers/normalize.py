@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-from minicaffe.backends.ops import Array, Shape
+from minicaffe.backends.ops import Array, Shape, identity, product, square
 from minicaffe.layers.base import Layer, Param, Run
 from minicaffe.layers.checks import need_axes
 from minicaffe.layers.registry import register
@@ -22,23 +23,25 @@ class MVN(Layer):
     def shapes(self, x: Shape) -> Shape:
         return x + (1,) * (4 - len(x))
 
-    def mean(self, x: Array) -> Array:
-        first = 1 if self.spec.mvn_param.across_channels else 2
-        return x.sum(axis=tuple(range(first, x.ndim)), keepdims=True) / max(math.prod(x.shape[first:]), 1)
+    def mean(self, run: Run, formula: Callable[..., Array], *arrays: Array) -> Array:
+        first, shape = 1 if self.spec.mvn_param.across_channels else 2, arrays[0].shape
+        return run.ops.total(formula, tuple(range(first, len(shape))), *arrays) / max(
+            math.prod(shape[first:]), 1
+        )
 
     def forward(self, run: Run, x: Array) -> tuple[Array, tuple[Shape, Array, Array]]:
         y, deviation = run.ops.reshape(x, self.shapes(x.shape)), None
-        y = y - self.mean(y)
+        y = y - self.mean(run, identity, y)
         if self.spec.mvn_param.normalize_variance:
-            deviation = run.xp.sqrt(self.mean(y * y))
+            deviation = run.xp.sqrt(self.mean(run, square, y))
             y = y / (deviation + self.spec.mvn_param.eps)
         return y, (x.shape, y, deviation)
 
     def backward(self, run: Run, saved: tuple[Shape, Array, Array], dy: Array) -> Array:
         shape, y, deviation = saved
-        dx = dy - self.mean(dy)
+        dx = dy - self.mean(run, identity, dy)
         if deviation is not None:
-            along_y = self.mean(dy * y) / run.xp.where(deviation > 0, deviation, 1)
+            along_y = self.mean(run, product, dy, y) / run.xp.where(deviation > 0, deviation, 1)
             dx = dx / (deviation + self.spec.mvn_param.eps) - y * along_y
         return run.ops.reshape(dx, shape)
 
@@ -61,10 +64,9 @@ class Normalize(Layer):
         return [Param(() if settings.channel_shared else x[1:2], filler)]
 
     def dot(self, run: Run, a: Array, b: Array) -> Array:
-        sums = run.xp.einsum("nc...,nc...->n...", a, b)[:, None]
-        if self.spec.norm_param.across_spatial:
-            return sums.sum(axis=tuple(range(1, a.ndim)), keepdims=True)
-        return sums
+        return run.ops.total(
+            product, tuple(range(1, a.ndim if self.spec.norm_param.across_spatial else 2)), a, b
+        )
 
     def forward(self, run: Run, x: Array, scale: Array) -> tuple[Array, tuple[Array, Array, Array]]:
         inverse = 1 / run.xp.sqrt(self.dot(run, x, x) + self.spec.norm_param.eps)

@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minicaffe.backends.ops import Array, Shape
+from minicaffe.backends.ops import Array, Shape, identity, square
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import need_axes, positive
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import ReductionParameter
+
+
+def _magnitude(xp: Any, x: Array) -> Array:
+    return xp.abs(x)
 
 
 @register("Reduction")
@@ -27,12 +31,12 @@ class Reduction(Layer):
         return self.spec.reduction_param.coeff / max(count, 1)
 
     def forward(self, run: Run, x: Array) -> tuple[Array, Array]:
-        kept, terms = len(self.shapes(x.shape)), x
-        if self.operation == ReductionParameter.ASUM:
-            terms = run.xp.abs(x)
-        elif self.operation == ReductionParameter.SUMSQ:
-            terms = x * x
-        return terms.sum(axis=tuple(range(kept, x.ndim))) * self.factor(x.shape[kept:]), x
+        kept, operation = self.shapes(x.shape), self.operation
+        term = {ReductionParameter.ASUM: _magnitude, ReductionParameter.SUMSQ: square}.get(
+            operation, identity
+        )
+        sums = run.ops.total(term, tuple(range(len(kept), x.ndim)), x)
+        return run.ops.reshape(sums, kept) * self.factor(x.shape[len(kept) :]), x
 
     def backward(self, run: Run, x: Array, dy: Array) -> Array:
         reduced = x.shape[dy.ndim :]

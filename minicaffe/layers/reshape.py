@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Shape
+from minicaffe.backends.ops import Array, Shape, identity
 from minicaffe.errors import shape_text
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import need_axes, positive, wrong_shape
@@ -145,4 +145,4 @@ class Tile(Layer):
 
     def backward(self, run: Run, saved: tuple[Shape, Shape], dy: Array) -> Array:
         shape, copies = saved
-        return run.ops.reshape(dy, copies).sum(axis=1).reshape(shape)
+        return run.ops.total(identity, (1,), run.ops.reshape(dy, copies)).reshape(shape)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from minicaffe.backends.ops import Array, Shape
+from minicaffe.backends.ops import Array, Shape, identity, product, product_plus
 from minicaffe.errors import shape_text
 from minicaffe.layers.base import Layer, Param, Run
 from minicaffe.layers.batch_norm import Normalization
 from minicaffe.layers.checks import wrong_shape
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import FillerParameter
+
+
+def _sum(xp: Any, a: Array, b: Array) -> Array:
+    return a + b
 
 
 class Spread(Layer):
@@ -43,19 +46,15 @@ class Spread(Layer):
         self.operand_shape(*bottoms)
         return bottoms[0]
 
-    def by_channel(self, x: Shape, operand: Shape) -> bool:
-        return len(operand) == 1 and self.settings.axis % len(x) == 1
-
     def spread(self, run: Run, operand: Array, x: Shape) -> Array:
         after = len(x) - self.settings.axis % len(x) - operand.ndim if operand.ndim else 0
         return run.ops.reshape(operand, operand.shape + (1,) * after)
 
-    def gather(self, run: Run, dy: Array, operand: Shape) -> Array:
-        """The gradient of `spread`."""
-        if self.by_channel(dy.shape, operand):
-            return run.ops.channel_sum(dy)
+    def gather(self, run: Run, operand: Shape, dy: Array, *factor: Array) -> Array:
+        """The gradient of `spread`, for a diff of `dy` times any `factor`."""
         start = self.settings.axis % dy.ndim if operand else 0
-        return dy.sum(axis=(*range(start), *range(start + len(operand), dy.ndim)))
+        axes = (*range(start), *range(start + len(operand), dy.ndim))
+        return run.ops.reshape(run.ops.total(product if factor else identity, axes, dy, *factor), operand)
 
 
 @register("Bias")
@@ -68,12 +67,10 @@ class Bias(Spread):
         return [Param(self.operand_shape(*bottoms), self.settings.filler)] if len(bottoms) == 1 else []
 
     def forward(self, run: Run, x: Array, b: Array) -> tuple[Array, Shape]:
-        if self.by_channel(x.shape, b.shape):
-            return run.ops.affine(x, run.xp.ones_like(b), b), b.shape
-        return x + self.spread(run, b, x.shape), b.shape
+        return run.ops.elementwise(_sum, x, self.spread(run, b, x.shape)), b.shape
 
     def backward(self, run: Run, operand: Shape, dy: Array) -> list[Array | None]:
-        return [dy, self.gather(run, dy, operand) if run.needs[1] else None]
+        return [dy, self.gather(run, operand, dy) if run.needs[1] else None]
 
 
 @register("Scale")
@@ -98,19 +95,14 @@ class Scale(Spread):
         # Copies, because a solver changes the blobs where they lie.
         return Normalization(zeros, zeros + 1, False, zeros + s, zeros if b is None else zeros + b)
 
-    def forward(self, run: Run, x: Array, s: Array, b: Array | None = None) -> tuple[Array, Any]:
-        if self.by_channel(x.shape, s.shape) and math.prod(x.shape):
-            normalization = self.normalization(run, s, b)
-            return normalization.forward(run.ops, x), (x, s, normalization)
-        y = x * self.spread(run, s, x.shape)
-        return y if b is None else y + self.spread(run, b, x.shape), (x, s, None)
+    def forward(self, run: Run, x: Array, *operands: Array) -> tuple[Array, Any]:
+        s, *b = (self.spread(run, operand, x.shape) for operand in operands)
+        return run.ops.elementwise(product_plus if b else product, x, s, *b), (x, operands[0])
 
     def backward(self, run: Run, saved: Any, dy: Array) -> list[Array | None]:
-        x, s, normalization = saved
-        if normalization:
-            return normalization.backward(run.ops, x, dy, run.needs[0], any(run.needs[1:]), s)
+        x, s = saved
         return [
-            dy * self.spread(run, s, x.shape) if run.needs[0] else None,
-            self.gather(run, dy * x, s.shape) if run.needs[1] else None,
-            self.gather(run, dy, s.shape) if any(run.needs[2:]) else None,
+            run.ops.elementwise(product, dy, self.spread(run, s, x.shape)) if run.needs[0] else None,
+            self.gather(run, s.shape, dy, x) if run.needs[1] else None,
+            self.gather(run, s.shape, dy) if any(run.needs[2:]) else None,
         ]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Ops, Shape
+from minicaffe.backends.ops import Array, Ops, Shape, identity, product
 from minicaffe.errors import shape_text
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import positive, wrong_shape
@@ -17,13 +17,40 @@ from minicaffe.proto.caffe_pb2 import LossParameter
 SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
 
 
+def _shifted_exp(xp: Any, x: Array, largest: Array) -> Array:
+    return xp.exp(x - largest)
+
+
+def _quotient(xp: Any, a: Array, b: Array) -> Array:
+    return a / b
+
+
+def _softmax_grad(xp: Any, y: Array, dy: Array, along_y: Array) -> Array:
+    return y * (dy - along_y)
+
+
+def _where_equal(xp: Any, a: Array, b: Array, value: Array) -> Array:
+    return (a == b) * value
+
+
+def _loss_grad(xp: Any, p: Array, hits: Array, weights: Array) -> Array:
+    return (p - hits) * weights
+
+
+def one_hot(run: Run, truth: Array, classes: int, value: Array) -> Array:
+    """Rows that hold `value` in the places that the column `truth` gives, and elsewhere 0."""
+    numbers = run.xp.arange(classes, dtype=value.dtype)
+    return run.ops.elementwise(_where_equal, truth.astype(value.dtype), numbers, value)
+
+
 def softmax(ops: Ops, x: Array, axis: int) -> Array:
-    if axis % x.ndim and x.shape[axis] <= 64 and x.size > 4096:  # NumPy is slow at many short reductions
+    axis %= x.ndim
+    if axis and x.shape[axis] < 16 and x.size > 4096:  # short rows would leave most of each vector idle
         planes = ops.xp.moveaxis(x, axis, 0)
         rows = ops.reshape(ops.reshape(planes, (x.size,)), planes.shape)
         return ops.xp.moveaxis(softmax(ops, rows, 0), 0, axis)
-    powers = ops.xp.exp(x - x.max(axis=axis, keepdims=True, initial=-math.inf))
-    return powers / powers.sum(axis=axis, keepdims=True)
+    powers = ops.elementwise(_shifted_exp, x, ops.largest(x, axis))
+    return ops.elementwise(_quotient, powers, ops.total(identity, (axis,), powers))
 
 
 def ignored_label(settings: Any) -> int | None:
@@ -59,7 +86,8 @@ class Softmax(Layer):
         return y, y
 
     def backward(self, run: Run, y: Array, dy: Array) -> Array:
-        return y * (dy - (dy * y).sum(axis=self.spec.softmax_param.axis, keepdims=True))
+        along_y = run.ops.total(product, (self.spec.softmax_param.axis % y.ndim,), dy, y)
+        return run.ops.elementwise(_softmax_grad, y, dy, along_y)
 
 
 class Judged(Layer):
@@ -132,8 +160,10 @@ class SoftmaxWithLoss(Judged):
 
     def backward(self, run: Run, saved: Any, dloss: Array, *_: Array) -> Array:
         p, truth, weights, shape = saved
-        hits = truth[:, None] == run.xp.arange(p.shape[1], dtype=truth.dtype)
-        return self.like_scores(run, (p - hits) * (weights * dloss)[:, None], shape)
+        hits = one_hot(run, truth[:, None], p.shape[1], run.xp.ones((), p.dtype))
+        return self.like_scores(
+            run, run.ops.elementwise(_loss_grad, p, hits, (weights * dloss)[:, None]), shape
+        )
 
 
 @register("Accuracy")

@@ -5,7 +5,9 @@ import pytest
 import sketch
 
 from minicaffe.backends.cpu import formula
+from minicaffe.backends.cpu.noted import Noted
 from minicaffe.backends.cpu.ops import CpuOps
+from minicaffe.backends.ops import product_plus
 
 ops = CpuOps(np.dtype(np.float32))
 EDGES = [0, -0.0, 1e-20, 0.25, -0.25, 6, 88.7, 88.8, -87, 200, -200, np.inf, -np.inf, np.nan]
@@ -45,3 +47,44 @@ def test_large_activations(kind, settings):
     single, double = (sketch.net(layers, dtype=dtype) for dtype in ("float32", "float64"))
     for run in (lambda net: net.forward(x=x)["y"], lambda net: net.backward(y=dy)["x"]):
         np.testing.assert_allclose(run(single), run(double), rtol=1e-5, atol=2e-5)
+
+
+def operands(rng):
+    """Three arrays that broadcast, in any memory order and with any steps."""
+    rank = rng.integers(5)
+    shape = [int(2 ** rng.uniform(0, 20 / rank)) for _ in range(rank)]
+    arrays = []
+    for _ in range(3):
+        own = [n if rng.random() < 0.7 else 1 for n in shape][rng.integers(rank + 1) * rng.integers(2) :]
+        order, steps = rng.permutation(len(own)), rng.choice([1, 1, 1, 1, 2, -1], len(own))
+        x = rng.standard_normal([own[i] * abs(steps[i]) for i in order], np.float32)
+        arrays.append(
+            np.asarray(x).transpose(np.argsort(order))[(*(slice(None, None, s) for s in steps), ...)]
+        )
+    return arrays
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_broadcasting_and_folding(seed):
+    rng = np.random.default_rng(seed)
+    a, b, c = operands(rng)
+    wanted = a.astype(np.float64) * b + c
+    np.testing.assert_allclose(ops.elementwise(product_plus, a, b, c), wanted, atol=1e-5)
+    axes = tuple(axis for axis in range(wanted.ndim) if rng.random() < 0.5)
+    found, scale = ops.total(product_plus, axes, a, b, c), (abs(a * b) + abs(c)).sum(axes, keepdims=True)
+    assert found.shape == scale.shape
+    assert (abs(found - wanted.sum(axes, keepdims=True)) <= 1e-5 * scale).all()
+    a[a > 3] = np.nan
+    for axis in range(a.ndim):
+        np.testing.assert_array_equal(ops.largest(a, axis), a.max(axis, keepdims=True), strict=True)
+
+
+@pytest.mark.parametrize("ufunc", [*formula.EXACT, np.negative])
+def test_recorded_arithmetic_has_numpys_bits_and_memory_order(ufunc):
+    for seed in range(30):
+        arrays = [x * np.float32(10.0 ** -(seed % 3 * 20)) for x in operands(np.random.default_rng(seed))]
+        arrays = list(map(np.asarray, arrays[: ufunc.nin]))
+        with np.errstate(all="ignore"):
+            found, wanted = ufunc(*map(Noted, arrays)).array, np.asarray(ufunc(*arrays))
+        np.testing.assert_array_equal(found, wanted, strict=True)
+        assert np.squeeze(found).strides == np.squeeze(wanted).strides

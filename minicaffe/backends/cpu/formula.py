@@ -1,124 +1,31 @@
 """Element-wise formulas in one pass over memory, on every thread.
 
-A formula written for NumPy is run once on symbols, which gives a short program. One kernel interprets that
-for a few hundred values at a time, so a new formula needs no compiling.
+A formula written for NumPy is run once on symbols, which gives a short program for `interpret`. So a new
+formula needs no compiling.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 
-from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import kernel, routine
-from minicaffe.backends.cpu.simd import (
-    INT32,
-    LANES,
-    Emitter,
-    at,
-    distance,
-    emitted,
-    fma,
-    load,
-    select,
-    splat,
-    store,
-    table,
-)
-from minicaffe.backends.cpu.strided import head
-from minicaffe.backends.cpu.tasks import claim, workspace
-from minicaffe.backends.rules import sign
+from minicaffe.backends.cpu import interpreter, memory, threads
+from minicaffe.backends.cpu.interpreter import BATCH, CONSTANT, INPUT, LONGEST, NOTHING, RUN
+from minicaffe.backends.cpu.strided import copy, encode, head, merged
+from minicaffe.backends.ops import Shape, identity
 
-RUN = 256  # values at a time
-LONGEST = 64  # of a program, with its inputs and constants
-ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves a whole number in the low bits
-ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, GREATER, EQUAL, SIGN, EXP, TANH, INPUT, CONSTANT = range(
-    13
-)
-
-
-@intrinsic
-def _power_of_two(_: Any, shifted: Any) -> Any:
-    """2 ** n, given n + ROUNDER."""
-
-    def emit(e: Emitter) -> Any:
-        b, bits = e.builder, e.builder.bitcast(e.values[0], ir.VectorType(INT32, LANES))
-        return b.bitcast(b.shl(b.add(bits, e.splat(INT32(127))), e.splat(INT32(23))), e.values[0].type)
-
-    return emitted(shifted, (shifted,), emit)
-
-
-def _exp(x: Any) -> Any:
-    x = select(x > 89, 89, select(-104 > x, -104, x))  # noqa: SIM300 (vectors have no <)
-    n = fma(x, 1 / math.log(2), ROUNDER) - ROUNDER
-    r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))  # x - n log 2, with log 2 in two parts
-    series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
-    half = fma(n, 0.5, ROUNDER)  # 2 ** n itself may be out of range
-    return (
-        fma(fma(fma(series, r, 0.5), r, 1), r, 1)
-        * _power_of_two(half)
-        * _power_of_two(n - (half - ROUNDER) + ROUNDER)
-    )
-
-
-routine(_exp, inline="always")
-
-
-@kernel
-def _interpret(
-    queue: int, out: Any, inputs: Any, program: Any, constants: Any, count: int, each: int
-) -> None:
-    slots, places, last = workspace(queue, out), table(LONGEST), len(program) - 1
-    for i in range(len(program)):
-        places[i] = i * RUN
-        for j in range(RUN if program[i, 0] == CONSTANT else 0):
-            slots[i * RUN + j] = constants[i]
-    for task in claim(queue):
-        for start in range(task * each, min(count, (task + 1) * each), RUN):
-            length = min(RUN, count - start)
-            places[last] = distance(slots, out) + start
-            for i in range(len(program)):
-                code, to = program[i, 0], at(slots, places[i])
-                if code == INPUT:
-                    places[i] = distance(slots, inputs[program[i, 1]]) + start
-                left, right = at(slots, places[program[i, 1]]), at(slots, places[program[i, 2]])
-                for j in range(0, length if code < INPUT else 0, LANES):
-                    a, b = load(left, j, length - j), load(right, j, length - j)
-                    if code == ADD:
-                        value = a + b
-                    elif code == SUBTRACT:
-                        value = a - b
-                    elif code == MULTIPLY:
-                        value = a * b
-                    elif code == DIVIDE:
-                        value = a / b
-                    elif code == MAXIMUM:
-                        value = select(a == a, select(a > b, a, b), a)  # NaN in either comes through
-                    elif code == MINIMUM:
-                        value = select(a == a, select(b > a, a, b), a)
-                    elif code == GREATER:
-                        value = select(a > b, splat(out, 1), 0)
-                    elif code == EQUAL:
-                        value = select(a == b, splat(out, 1), 0)
-                    elif code == SIGN:
-                        value = sign(a)
-                    else:
-                        value = _exp(a if code == EXP else a + a)
-                        if code == TANH:  # near 0 the quotient would cancel, so a series takes over
-                            s = a * a
-                            series = fma(fma(fma(fma(s, 62 / 2835, -17 / 315), s, 2 / 15), s, -1 / 3), s, 1)
-                            value = select(s > 0.0625, 1 - 2 / (value + 1), a * series)
-                    store(to, j, length - j, value)
+Program = tuple[np.ndarray, np.ndarray]  # its lines, and their constants
+FLOAT32 = np.dtype(np.float32)
 
 
 class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     """The result of one line of a program. A line is an operation and two earlier lines, or a constant."""
+
+    dtype = FLOAT32
 
     def __init__(self, lines: list[tuple[int, int, int, float]], *line: Any) -> None:
         self.lines, self.index = lines, len(lines)
@@ -129,6 +36,11 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
             x if isinstance(x, _Symbol) else _Symbol(self.lines, CONSTANT, 0, 0, float(x)) for x in operands
         ]
         return _Symbol(self.lines, code, known[0].index, known[-1].index, 0.0)
+
+    def astype(self, dtype: Any) -> _Symbol:
+        if dtype != FLOAT32:
+            raise TypeError
+        return self  # comparisons give 1 or 0 already
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *x: Any, **options: Any) -> Any:
         if method != "__call__" or options:
@@ -141,10 +53,23 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
         return np.minimum(np.maximum(x[0], x[1]), x[2]) if function is np.clip else NotImplemented
 
 
-_CODES: dict[Any, int] = {
-    np.add: ADD, np.subtract: SUBTRACT, np.multiply: MULTIPLY, np.divide: DIVIDE, np.maximum: MAXIMUM,
-    np.minimum: MINIMUM, np.greater: GREATER, np.equal: EQUAL, np.sign: SIGN, np.exp: EXP, np.tanh: TANH,
-}  # fmt: skip
+# These round as NumPy does.
+EXACT: dict[Any, int] = {
+    np.add: interpreter.ADD,
+    np.subtract: interpreter.SUBTRACT,
+    np.multiply: interpreter.MULTIPLY,
+    np.divide: interpreter.DIVIDE,
+    np.maximum: interpreter.MAXIMUM,
+    np.minimum: interpreter.MINIMUM,
+    np.sqrt: interpreter.SQRT,
+}
+_CODES = EXACT | {
+    np.greater: interpreter.GREATER,
+    np.equal: interpreter.EQUAL,
+    np.sign: interpreter.SIGN,
+    np.exp: interpreter.EXP,
+    np.tanh: interpreter.TANH,
+}
 _COMPOSED: dict[Any, Callable[..., Any]] = {
     np.negative: lambda x: x * -1,
     np.absolute: lambda x: np.sign(x) * x,
@@ -154,23 +79,93 @@ _COMPOSED: dict[Any, Callable[..., Any]] = {
 
 
 @functools.lru_cache(maxsize=1024)
-def translate(formula: Callable[..., Any], arity: int) -> tuple[np.ndarray, np.ndarray] | None:
+def translate(formula: Callable[..., Any], arity: int) -> Program | None:
     """The program and its constants, or None if the formula uses something that the kernel lacks."""
     lines: list[tuple[int, int, int, float]] = []
     try:
         result = formula(np, *(_Symbol(lines, INPUT, i, 0, 0.0) for i in range(arity)))
-    except TypeError:
+    except (AttributeError, TypeError):
         return None
-    if not (isinstance(result, _Symbol) and arity <= result.index < LONGEST):
+    if not (isinstance(result, _Symbol) and result.index < LONGEST):
         return None
     rows = np.array(lines[: result.index + 1])
     return np.ascontiguousarray(rows[:, :3], np.int64), rows[:, 3].astype(np.float32)
 
 
-def evaluate(program: tuple[np.ndarray, np.ndarray], inputs: list[np.ndarray]) -> np.ndarray:
-    """Run a program on up to three contiguous float32 arrays of one shape."""
-    out = memory.empty(inputs[0].shape, inputs[0].dtype)
-    each = threads.rows_per_task(-(-out.size // RUN), RUN) * RUN
-    three = tuple(map(head, (inputs * 3)[:3]))
-    threads.run(_interpret, -(-out.size // each), head(out), three, *program, out.size, each)
-    return out
+@functools.cache
+def one_step(ufunc: np.ufunc) -> Any:
+    return translate(lambda xp, *x: ufunc(*x), ufunc.nin)
+
+
+class _Plan(NamedTuple):
+    rearranged: list[int]  # the inputs that must first be copied into the result's memory order
+    tasks: int = 0
+    parts: int = 1
+    axes: Any = None
+    sizes: Shape = ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(shape: Shape, order: Shape, folded: Shape, layouts: tuple[tuple[Shape, Shape], ...]) -> _Plan:
+    """Walk `shape` in the given `order` of axes, which is also the result's in memory."""
+    levels: list[tuple[int, list[int]]] = []  # a length, and each input's step and the result's
+    kept = 1
+    for axis in (axis for axis in order[::-1] if shape[axis] > 1):
+        back = axis - len(shape)
+        steps = [s[back] // 4 if len(n) >= -back and n[back] > 1 else 0 for n, s in layouts]
+        steps += [0] * (interpreter.OUT - len(steps)) + [0 if axis in folded else kept]
+        kept *= 1 if axis in folded else shape[axis]
+        if levels and steps == [levels[0][0] * step for step in levels[0][1]]:
+            levels[0] = levels[0][0] * shape[axis], levels[0][1]
+        else:
+            levels.insert(0, (shape[axis], steps))
+    width, inner = levels.pop() if levels else (1, [1] * 4)
+    if rearranged := [index for index, step in enumerate(inner) if step not in (0, 1)]:
+        return _Plan(rearranged)
+    rows, terms = ([level for level in levels if bool(level[1][-1]) == side] for side in (True, False))
+    height, depth = (math.prod(n for n, _ in side) for side in (rows, terms))
+    span = min(width, max(threads.GRAIN // min(depth, 16) // RUN, width // (64 * RUN)) * RUN)
+    band = threads.rows_per_task(height, (span + 32) * min(depth, BATCH))
+    batches, spans = -(-depth // BATCH), -(-width // span)
+    axes = encode([merged((n, steps[i]) for n, steps in side) for side in (rows, terms) for i in range(4)])
+    sizes = (height, depth, width, band, span, sum(step << index for index, step in enumerate(inner)))
+    return _Plan([], batches * -(-height // band) * spans, batches * (1 if inner[-1] else spans), axes, sizes)
+
+
+def _arranged(shape: Shape, order: Shape) -> np.ndarray:
+    flat = memory.empty(tuple(shape[axis] for axis in order), FLOAT32)
+    return flat.transpose(sorted(range(len(order)), key=order.__getitem__))
+
+
+def evaluate(
+    program: Program,
+    inputs: Sequence[np.ndarray],
+    fold: int = NOTHING,
+    axes: Shape = (),
+    as_numpy: np.ndarray | None = None,
+) -> np.ndarray:
+    """Run a program on up to three float32 arrays that are not empty, and `fold` the result along `axes`.
+
+    Given what NumPy made of the same, the result has the memory order of that, and its denormal numbers.
+    """
+    shape = np.broadcast(*inputs).shape
+    leaders = (x for x in inputs if x.shape == shape and not x.flags.c_contiguous and all(x.strides))
+    leader = next(leaders, None) if as_numpy is None else as_numpy
+    order = tuple(range(len(shape))) if leader is None else memory.order_of(leader)
+    inputs = list(inputs)
+    while (plan := _plan(shape, order, axes, tuple((x.shape, x.strides) for x in inputs))).rearranged:
+        for index in plan.rearranged:
+            x = inputs[index][(None,) * (len(shape) - inputs[index].ndim)]
+            inputs[index] = _arranged(x.shape, order)
+            copy(inputs[index], x)
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    parts = _arranged((plan.parts, *kept), (0, *(axis + 1 for axis in order)))
+    arrays = tuple(map(head, [*(inputs * 3)[:3], parts]))
+    sizes = (*plan.sizes, fold, int(as_numpy is not None))
+    threads.run(interpreter.interpret, plan.tasks, arrays, *program, plan.axes, sizes)
+    if plan.parts > 1:
+        parts = evaluate(IDENTITY, [parts], fold, (0,))
+    return parts[0, ...]
+
+
+IDENTITY: Any = translate(identity, 1)

@@ -110,9 +110,14 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     return np.asarray(_Lease(stock.take(size), stock.returned, shape, dtype))
 
 
+def order_of(x: np.ndarray) -> tuple[int, ...]:
+    """Its axes, from the outermost in memory."""
+    return tuple(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
+
+
 def like(x: np.ndarray, lasting: bool = False) -> np.ndarray:
     """An empty array in the memory order of `x`. If it is `lasting`, it shares memory with no earlier one."""
-    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    order = order_of(x)
     flat = aligned(x.nbytes).view(x.dtype) if lasting else empty((x.size,), x.dtype)
     return flat.reshape([x.shape[axis] for axis in order]).transpose(np.argsort(order))
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from minicaffe.backends.cpu import formula
 from minicaffe.backends.cpu.recording import Unrecordable, derive, mapped
 from minicaffe.backends.ops import Key, Ops
 
@@ -45,6 +46,17 @@ def _apply(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any
     return noted(derive(functools.partial(function, **options) if options else function, *arguments))
 
 
+def _by_kernel(ufunc: np.ufunc, inputs: Any) -> Noted | None:
+    """Plain arithmetic, which a kernel repeats sooner than NumPy and on every thread, with the same bits."""
+    if ufunc is np.negative:
+        ufunc, inputs = np.multiply, (*inputs, -1)
+    floats = all(type(x) in (int, float) or getattr(x, "dtype", None) == np.float32 for x in inputs)
+    if not (floats and ufunc in formula.EXACT and (result := np.asarray(ufunc(*inputs))).size):
+        return None
+    arrays = [np.asarray(x, np.float32) for x in inputs]
+    return Noted(formula.evaluate(formula.one_step(ufunc), arrays, as_numpy=result))
+
+
 def _refuse(*_: Any, **__: Any) -> Any:
     raise Unrecordable
 
@@ -55,6 +67,8 @@ class Noted(np.lib.mixins.NDArrayOperatorsMixin):
         self.ndim, self.size = array.ndim, array.size
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and (result := _by_kernel(ufunc, plain(inputs))) is not None:
+            return result
         return _apply(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:

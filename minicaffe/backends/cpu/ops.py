@@ -9,11 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import convolution, dense, formula, memory, pointwise, update, windows
+from minicaffe.backends.cpu import (
+    convolution,
+    dense,
+    formula,
+    interpreter,
+    memory,
+    pointwise,
+    update,
+    windows,
+)
 from minicaffe.backends.cpu.lrn import lrn
 from minicaffe.backends.cpu.recording import derive, perform
 from minicaffe.backends.cpu.strided import channels_first, contiguous, copied, copy, pixels, zeros
-from minicaffe.backends.ops import Array, Cache, Gate, Key, Ops, Shape, Window
+from minicaffe.backends.ops import Array, Cache, Gate, Key, Ops, Shape, Window, identity
 from minicaffe.backends.rules import Update
 
 
@@ -53,8 +62,9 @@ def _hashed(key: Key) -> np.ndarray:
     return np.array([int.from_bytes(digest) >> 1], np.int64)
 
 
-def _add_squares(sums: np.ndarray, rest: np.ndarray) -> Any:
-    return sums.sum() + np.square(rest).sum()
+def _program(function: Callable[..., Array], arrays: Sequence[Array]) -> formula.Program | None:
+    fits = all(x.size and x.dtype == formula.FLOAT32 for x in arrays)
+    return formula.translate(function, len(arrays)) if fits else None
 
 
 class CpuOps(Ops):
@@ -119,12 +129,6 @@ class CpuOps(Ops):
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
         return dense.matmul(a, b, _vector(bias), slope)
-
-    def squared_norm(self, x: Array) -> Array:
-        flat = contiguous(np.asarray(x)).reshape(-1)
-        whole = len(flat) - len(flat) % pointwise.RUN
-        rows, zero = flat[:whole].reshape(-1, pointwise.RUN), np.zeros(pointwise.RUN, self.dtype)
-        return derive(_add_squares, pointwise.sums(rows, rows, zero, zero, None)[1], flat[whole:])
 
     def weight_grad(self, a: Array, b: Array) -> Array:
         # Copies, because a caller's view may be the memory of either; they are small beside the result.
@@ -208,13 +212,20 @@ class CpuOps(Ops):
         return pointwise.blend(dy, x, a, b, c, gate, None)
 
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        first = arrays[0]
-        fits = first.ndim and first.size and self.dtype == np.float32
-        if not (fits and (program := formula.translate(function, len(arrays)))):
-            return derive(function, np, *arrays)
-        if first.ndim < 3 or all(x.flags.c_contiguous for x in arrays):
-            return formula.evaluate(program, list(map(contiguous, arrays)))
-        return channels_first(formula.evaluate(program, list(map(pixels, arrays))))
+        program = _program(function, arrays)
+        if program and len(program[0]) > len(arrays):
+            return formula.evaluate(program, list(map(np.asarray, arrays)))
+        return derive(function, np, *arrays)
+
+    def total(self, function: Callable[..., Array], axes: Shape, *arrays: Array) -> Array:
+        if program := _program(function, arrays):
+            return formula.evaluate(program, list(map(np.asarray, arrays)), interpreter.ADD, axes)
+        return derive(super().total, function, axes, *arrays)
+
+    def largest(self, x: Array, axis: int) -> Array:
+        if program := _program(identity, [x]):
+            return formula.evaluate(program, [x], interpreter.MAXIMUM, (axis,))
+        return derive(super().largest, x, axis)
 
     def add(self, a: Array, b: Array, slope: float | None = None) -> Array:
         return pointwise.combine(np.asarray(a), np.asarray(b), True, 1, slope)
