@@ -146,7 +146,8 @@ def work(engine, word):
             if not sys.stdin.readline():
                 return
             run, times = build(), []
-            run()
+            for _ in range(3):
+                run()
             while len(times) < 3 or sum(times) < 0.1:
                 start = time.perf_counter()
                 run()

@@ -139,6 +139,9 @@ class Slot:
         else:
             self._buffer = None
 
+    def add(self, ops: Ops, gradient: Array) -> None:
+        self.set(ops, ops.add(self.get(ops), ops.reshape(ops.evaluate(gradient), self.shape)))
+
     def holds(self, value: Array) -> bool:
         """Whether the contents are `value` itself, with no buffer that a caller may have changed."""
         return value is self._value and self._host is None

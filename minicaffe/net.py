@@ -147,13 +147,15 @@ class Net:
         self, arrays: Mapping[str, Any], names: list[str], kind: str, side: str, short: str
     ) -> list[tuple[str, Any]]:
         """Keyword arrays, checked. The messages begin as pycaffe's do."""
-        if arrays and set(arrays) != set(names):
+        if arrays and arrays.keys() != set(names):
             raise CaffeError(
                 f"{kind} arguments do not match net {side}.",
                 help=f"the {side} are {', '.join(names) or 'none'}",
             )
         for name, values in arrays.items():
             given, wanted = np.shape(values), self.blobs[name].shape
+            if given == wanted:
+                continue
             spreads = len(given) <= len(wanted) and all(
                 a in (1, b) for a, b in zip(given[::-1], wanted[::-1])
             )

@@ -141,7 +141,7 @@ class Ops(ABC):
         for x in list(zip(*xs))[::order]:
             carry, ys = step(carry, *x)
             rows.append(ys)
-        return carry, [self.xp.stack(column[::order]) for column in zip(*rows)]
+        return carry, [self.concatenate([y[None] for y in column[::order]], 0) for column in zip(*rows)]
 
     # Random numbers
 

@@ -262,9 +262,9 @@ class Engine(Stepper):
                 blob = self.params[node.index][place - count]
                 slot, shape = blob.diff_slot, blob.data_slot.shape
                 slot.resize(shape)
-                if blob.shape != shape or not slot.is_blank:
+                if blob.shape != shape:
                     diff = ops.reshape(ops.evaluate(diff), shape)
-                slot.set(ops, diff if slot.is_blank else ops.add(slot.get(ops), diff), shape)
+                slot.set(ops, diff, shape) if slot.is_blank else slot.add(ops, diff)
 
     def finish(self, node: Node) -> None:
         """Do whatever work the back end has put off for `node`, so that it can be timed."""

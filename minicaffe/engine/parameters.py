@@ -165,6 +165,8 @@ class Parameters:
 
     def require_loaded(self, start: int = 0, end: int = 1 << 30) -> None:
         """Raise if a TEST net would run layers that its weights file lacked, and nobody has set since."""
+        if not self._absent:
+            return
         self._absent = [
             node for node in self._absent if not start <= node.index <= end or self._is_untouched(node)
         ]

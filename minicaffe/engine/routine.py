@@ -16,7 +16,7 @@ import numpy as np
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.noted import Noted, NotedOps, noted, plain
 from minicaffe.backends.cpu.recording import Tape, Unrecordable, paused
-from minicaffe.backends.cpu.strided import copy
+from minicaffe.backends.cpu.strided import clear, copy
 from minicaffe.backends.ops import Array, Ops
 from minicaffe.blob import Blob, Slot
 from minicaffe.errors import CaffeError
@@ -52,6 +52,14 @@ class _StandIn(Slot):
         self.found_blank |= blank and not self.is_written
         return blank
 
+    def add(self, ops: Any, gradient: Array) -> None:
+        total = self.get(ops)
+        if self.way == COPIED and not self.is_written and self.entered[0].flags.c_contiguous:
+            ops.add_into(total, gradient)
+            self.set(ops, total)
+        else:
+            super().add(ops, gradient)
+
     def publisher(self, ops: Ops) -> tuple[Array | None, Callable[[], None]]:
         """The array that this ended with, if any, and a function that leaves the real slot like this one."""
         real, make, value = self.real, self._make, plain(self._value)
@@ -76,6 +84,7 @@ class Routine:
     def __init__(self, ops: Ops, work: Callable[[Routine], Any], follows: Routine | None = None) -> None:
         self._real_ops, self._follows = ops, follows
         self.ops: Ops = follows.ops if follows else cast(Ops, NotedOps(ops))
+        self._plays = cast(NotedOps, self.ops).plays
         self._stand_ins: dict[Slot, _StandIn] = {}
         self._tape, self._carrying = Tape(), Tape()
         with self._tape.recording():
@@ -153,9 +162,9 @@ class Routine:
             threads.play(self._carrying)
         for slot, way, entry in changed:
             if way == COPIED:
-                copy(entry, slot.take())
+                clear(entry) if slot.is_blank and not slot.fill else copy(entry, slot.take())
         if not self._follows:
-            cast(NotedOps, self.ops).plays[0] += 1
+            self._plays[0] += 1
         try:
             threads.play(self._tape)
         except BaseException:

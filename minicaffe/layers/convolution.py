@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import Any
-
-import numpy as np
 
 from minicaffe.backends.ops import Array, Shape, Window
 from minicaffe.errors import shape_text
@@ -226,20 +225,28 @@ class Im2col(Sliding):
         _, channels, size = self.parts(x)
         return self.top_shape(x, channels * math.prod(self.window(len(size)).kernel))
 
-    def _selection(self, run: Run, shape: Shape) -> tuple[Array, Window]:
-        """Weights with which a convolution of one channel gives its patches."""
-        rank = len(self.parts(shape)[2])
-        window = self.window(rank) if rank else POINT
-        return run.ops.asarray(np.eye(math.prod(window.kernel)).reshape(-1, 1, *window.kernel)), window
+    def _taps(self, shape: Shape) -> tuple[Shape, tuple[slice, ...], list[tuple[slice, ...]]]:
+        """The shape of a padded bottom, where the bottom lies in it, and what each tap of the kernel sees."""
+        batch, channels, size = self.parts(shape)
+        window, lead = self.window(len(size)), (slice(None),) * (len(batch) + 1)
+        axes = list(
+            zip(size, window.positions(size), window.stride, window.pad, window.dilation, window.kernel)
+        )
+        padded = [max(n + p, (m - 1) * s + (k - 1) * d + 1) for n, m, s, p, d, k in axes]
+        seen = ([slice(t * d, t * d + (m - 1) * s + 1, s) for t in range(k)] for _, m, s, _, d, k in axes)
+        inside = (*lead, *(slice(p, p + n) for n, p in zip(size, window.pad)))
+        return (*batch, channels, *padded), inside, [(*lead, *tap) for tap in itertools.product(*seen)]
 
     def forward(self, run: Run, x: Array) -> tuple[Array, Shape]:
-        batch, channels, size = self.parts(x.shape)
-        planes = run.ops.reshape(x, (math.prod(batch) * channels, 1, *(size or (1,))))
-        patches = run.ops.convolve(planes, *self._selection(run, x.shape), 1, {})
+        (padded, inside, taps), axis = self._taps(x.shape), len(self.parts(x.shape)[0]) + 1
+        image = x if padded == x.shape else run.ops.embed(x, padded, inside)
+        patches = run.ops.concatenate([run.xp.expand_dims(image[tap], axis) for tap in taps], axis)
         return run.ops.reshape(patches, self.shapes(x.shape)), x.shape
 
     def backward(self, run: Run, shape: Shape, dy: Array) -> Array:
-        (batch, channels, size), (w, window) = self.parts(shape), self._selection(run, shape)
-        size = size or (1,)
-        patches = run.ops.reshape(dy, (math.prod(batch) * channels, len(w), *window.positions(size)))
-        return run.ops.reshape(run.ops.convolve_input_grad(patches, w, size, window, 1, {}), shape)
+        (padded, inside, taps), axis = self._taps(shape), len(self.parts(shape)[0]) + 1
+        patches = run.ops.reshape(dy, (*shape[:axis], len(taps), *dy.shape[axis:]))
+        parts = (
+            run.ops.embed(part, padded, tap) for part, tap in zip(run.xp.moveaxis(patches, axis, 0), taps)
+        )
+        return functools.reduce(run.ops.add, parts)[inside]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from minicaffe.backends.ops import Array, Shape
+from minicaffe.backends.ops import Array, Ops, Shape, product_plus
 from minicaffe.errors import shape_text
 from minicaffe.layers.activations import sigmoid
 from minicaffe.layers.base import Layer, Param, Run
@@ -16,34 +16,42 @@ from minicaffe.layers.registry import register
 Arrays = Sequence[Array]
 
 
+def _tanh(xp: Any, x: Array) -> Array:
+    return xp.tanh(x)
+
+
 def _thirds(gates: Array) -> Arrays:
     size = gates.shape[-1] // 3
     return gates[..., :size], gates[..., size : 2 * size], gates[..., 2 * size :]
 
 
-def lstm_cell(xp: Any, z: Array, c: Array, cont: Array) -> tuple[Array, Array, Arrays]:
+def lstm_cell(ops: Ops, z: Array, c: Array, cont: Array) -> tuple[Array, Array, Arrays]:
     """The next h and c, and what `lstm_slopes` needs."""
     size = c.shape[-1]
-    gates, g, kept = sigmoid(xp, z[..., : 3 * size]), xp.tanh(z[..., 3 * size :]), cont * c
+    gates, g, kept = (
+        ops.elementwise(sigmoid, z[..., : 3 * size]),
+        ops.elementwise(_tanh, z[..., 3 * size :]),
+        cont * c,
+    )
     i, f, o = _thirds(gates)
-    c = f * kept + i * g
-    squashed = xp.tanh(c)
+    c = ops.elementwise(product_plus, f, kept, i * g)
+    squashed = ops.elementwise(_tanh, c)
     return o * squashed, c, (gates, g, kept, squashed)
 
 
-def lstm_slopes(xp: Any, saved: Arrays, cont: Array) -> Arrays:
+def lstm_slopes(ops: Ops, saved: Arrays, cont: Array) -> Arrays:
     """How h moves with c, how c (for o: h) moves with z, and how c moves with the previous c."""
     gates, g, kept, squashed = saved
     (i, f, o), (di, df, do) = _thirds(gates), _thirds(gates * (1 - gates))
-    with_z = xp.concatenate([di * g, df * kept, do * squashed, i * (1 - g * g)], -1)
+    with_z = ops.concatenate([di * g, df * kept, do * squashed, i * (1 - g * g)], -1)
     return o * (1 - squashed * squashed), with_z, f * cont
 
 
-def lstm_cell_grad(xp: Any, slopes: Arrays, dh: Array, dc: Array) -> tuple[Array, Array]:
+def lstm_cell_grad(ops: Ops, slopes: Arrays, dh: Array, dc: Array) -> tuple[Array, Array]:
     """The diffs of z and of the previous c."""
     with_c, with_z, with_previous = slopes
-    dc = dc + dh * with_c
-    return xp.concatenate([dc, dc, dh, dc], -1) * with_z, dc * with_previous
+    dc = ops.elementwise(product_plus, dh, with_c, dc)
+    return ops.concatenate([dc, dc, dh, dc], -1) * with_z, dc * with_previous
 
 
 def _steps_as_rows(run: Run, x: Array) -> Array:
@@ -57,15 +65,15 @@ class Recurrent(Layer):
     states: ClassVar[int]
     fixed_bottoms = (1,)
 
-    def cell(self, xp: Any, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
+    def cell(self, ops: Ops, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
         """The next state, and what `slopes` needs."""
         raise NotImplementedError
 
-    def slopes(self, xp: Any, saved: Arrays, cont: Array) -> Arrays:
+    def slopes(self, ops: Ops, saved: Arrays, cont: Array) -> Arrays:
         """The cell's derivatives, for all the steps at once."""
         raise NotImplementedError
 
-    def cell_grad(self, xp: Any, slopes: Arrays, *diffs: Array) -> Arrays:
+    def cell_grad(self, ops: Ops, slopes: Arrays, *diffs: Array) -> Arrays:
         """The diffs of z and of the previous state without h, given those of the next state."""
         raise NotImplementedError
 
@@ -114,7 +122,7 @@ class Recurrent(Layer):
         return [run.ops.zeros((streams, self.size))] * self.states
 
     def forward(self, run: Run, x: Array, cont: Array, *others: Array) -> tuple[list[Array], Any]:
-        ops, xp, (steps, streams) = run.ops, run.xp, cont.shape
+        ops, (steps, streams) = run.ops, cont.shape
         blobs_start = self.statics + self.exposed
         wx, bias, *later = others[blobs_start:]
         wh, flags, rows = later[self.statics], cont[..., None], _steps_as_rows(run, x)
@@ -127,7 +135,7 @@ class Recurrent(Layer):
 
         def step(state: Arrays, drive: Array, flag: Array) -> tuple[list[Array], Arrays]:
             carried = flag * state[0]
-            state, kept = self.cell(xp, ops.matmul(carried, wh.T) + drive, state, flag)
+            state, kept = self.cell(ops, ops.matmul(carried, wh.T) + drive, state, flag)
             return list(state), [state[0], carried, *kept]
 
         first = self.first_state(run, others[self.statics : blobs_start], streams)
@@ -139,14 +147,14 @@ class Recurrent(Layer):
         return tops, (feeds, wh, flags, carried, kept, read)
 
     def backward(self, run: Run, saved: Any, dy: Array, *_: Array) -> list[Array]:
-        ops, xp, (feeds, wh, flags, carried, kept, read) = run.ops, run.xp, saved
+        ops, (feeds, wh, flags, carried, kept, read) = run.ops, saved
         dh, *read_diffs = self.read_out_grad(run, read, _steps_as_rows(run, dy))
 
         def step(diffs: Arrays, dh: Array, flag: Array, *slopes: Array) -> tuple[list[Array], Arrays]:
-            dz, *rest = self.cell_grad(xp, slopes, diffs[0] + dh, *diffs[1:])
+            dz, *rest = self.cell_grad(ops, slopes, diffs[0] + dh, *diffs[1:])
             return [flag * ops.matmul(dz, wh), *rest], [dz]
 
-        zeros, slopes = [ops.zeros(dy.shape[1:])] * self.states, self.slopes(xp, kept, flags)
+        zeros, slopes = [ops.zeros(dy.shape[1:])] * self.states, self.slopes(ops, kept, flags)
         [dz] = ops.scan(step, zeros, [dh.reshape(dy.shape), flags, *slopes], reverse=True)[1]
         rows = _steps_as_rows(run, dz)
         bottom_diffs, weight_diffs = [], []
@@ -175,15 +183,15 @@ class LSTM(Recurrent):
     top_count = (1, 3)
     gates, states = 4, 2
 
-    def cell(self, xp: Any, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
-        h, c, saved = lstm_cell(xp, z, state[1], cont)
+    def cell(self, ops: Ops, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
+        h, c, saved = lstm_cell(ops, z, state[1], cont)
         return [h, c], saved
 
-    def slopes(self, xp: Any, saved: Arrays, cont: Array) -> Arrays:
-        return lstm_slopes(xp, saved, cont)
+    def slopes(self, ops: Ops, saved: Arrays, cont: Array) -> Arrays:
+        return lstm_slopes(ops, saved, cont)
 
-    def cell_grad(self, xp: Any, slopes: Arrays, *diffs: Array) -> Arrays:
-        return lstm_cell_grad(xp, slopes, *diffs)
+    def cell_grad(self, ops: Ops, slopes: Arrays, *diffs: Array) -> Arrays:
+        return lstm_cell_grad(ops, slopes, *diffs)
 
 
 @register("RNN")
@@ -202,19 +210,19 @@ class RNN(Recurrent):
         *shared, hidden = super().params(*bottoms)
         return [*shared, hidden, hidden, shared[1]]  # Wo is made like Wh, and bo like b
 
-    def cell(self, xp: Any, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
-        h = xp.tanh(z)
+    def cell(self, ops: Ops, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
+        h = ops.elementwise(_tanh, z)
         return [h], [h]
 
-    def slopes(self, xp: Any, saved: Arrays, cont: Array) -> Arrays:
+    def slopes(self, ops: Ops, saved: Arrays, cont: Array) -> Arrays:
         return [1 - saved[0] * saved[0]]
 
-    def cell_grad(self, xp: Any, slopes: Arrays, *diffs: Array) -> Arrays:
+    def cell_grad(self, ops: Ops, slopes: Arrays, *diffs: Array) -> Arrays:
         return [diffs[0] * slopes[0]]
 
     def read_out(self, run: Run, h: Array, *blobs: Array) -> tuple[Array, Arrays]:
         weights, bias = blobs
-        y = run.xp.tanh(run.ops.matmul(h, weights.T, bias))
+        y = run.ops.elementwise(_tanh, run.ops.matmul(h, weights.T, bias))
         return y, (h, weights, y)
 
     def read_out_grad(self, run: Run, saved: Arrays, dy: Array) -> Arrays:
@@ -243,9 +251,9 @@ class LSTMUnit(Layer):
         return [c, c]
 
     def forward(self, run: Run, c: Array, z: Array, cont: Array) -> tuple[list[Array], tuple[Arrays, Array]]:
-        h, c, saved = lstm_cell(run.xp, z, c, cont[..., None])
+        h, c, saved = lstm_cell(run.ops, z, c, cont[..., None])
         return [c, h], (saved, cont[..., None])
 
     def backward(self, run: Run, saved: tuple[Arrays, Array], dc: Array, dh: Array) -> list[Array]:
-        dz, dc = lstm_cell_grad(run.xp, lstm_slopes(run.xp, *saved), dh, dc)
+        dz, dc = lstm_cell_grad(run.ops, lstm_slopes(run.ops, *saved), dh, dc)
         return [dc, dz]

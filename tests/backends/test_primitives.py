@@ -78,6 +78,17 @@ def test_winograd(r, m, seed, monkeypatch):
     check_convolution(rng, 2, inputs // stride, outputs, groups, draw(rng, kernel, kernel + 20, 2), window)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd_on_many_small_images(seed, monkeypatch):
+    """Their input gradient is summed from overlapping tiles."""
+    rng = np.random.default_rng(seed)
+    (r, m), stride = ((5, 4), (3, 2), (4, 4))[seed % 3], 1 + (seed % 4 == 0)
+    monkeypatch.setattr(convolution, "choose_tile", lambda *_: m)
+    window = Window((r * stride,) * 2, (stride,) * 2, draw(rng, 0, 1, 2), (1, 1))
+    size = tuple(stride * (m * int(rng.integers(1, 3)) + r - 1) - 2 * p + stride - 1 for p in window.pad)
+    check_convolution(rng, 97, *draw(rng, 16, 40, 2), 1 + (seed % 4 == 1), size, window)
+
+
 def test_winograd_in_several_chunks():
     window, size = Window((3, 3), (1, 1), (1, 1), (1, 1)), (90, 101)
     assert convolution.choose_tile(3, size, window, 64, 48, 1)

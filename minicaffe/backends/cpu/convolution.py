@@ -17,8 +17,15 @@ from minicaffe.backends.ops import Cache, Shape, Window
 PER_VALUE = 16  # that is transformed or copied
 PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, which goes through memory
 PER_WEIGHT = 24
-PER_WINOGRAD_CALL = 1e6
+PER_WINOGRAD_CALL = 1e5
 TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
+
+
+def _is_square(window: Window) -> bool:
+    kernel, stride = window.kernel, window.stride
+    return (
+        len(kernel) == 2 and kernel[0] == kernel[1] and stride[0] == stride[1] and max(window.dilation) == 1
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,12 +42,7 @@ def choose_tile(
 
     At a stride s above 1 the tiles cover the image folded into s x s times as many channels.
     """
-    if (
-        len(size) != 2
-        or len(set(window.kernel)) > 1
-        or len(set(window.stride)) > 1
-        or max(window.dilation) > 1
-    ):
+    if not _is_square(window):
         return 0
     k, s, places = window.kernel[0], window.stride[0], images * math.prod(size)
     r, folded = -(-k // s), inputs * s * s
@@ -68,10 +70,14 @@ def _unfold(x: np.ndarray, pad: Shape, size: Shape, s: int) -> np.ndarray:
     return padded(blocks.reshape(images, height * s, width * s, -1)[:, pad[0] :, pad[1] :], (0, 0), size)
 
 
-def _folded_weights(w: np.ndarray, s: int) -> np.ndarray:
-    _, k, _, _, outputs = w.shape
-    r = -(-k // s)
-    return _fold(contiguous(w).reshape(1, k, k, -1), (0, 0), (r, r), s).reshape(1, r, r, -1, outputs)
+def _folded_weights(w: np.ndarray, s: int, cache: Cache) -> np.ndarray:
+    if "blocks" not in cache:
+        k, r = w.shape[1], -(-w.shape[1] // s)
+        cache["blocks"] = _fold(contiguous(w).reshape(1, k, k, -1), (0, 0), (r, r), s).reshape(
+            1, r, r, -1, w.shape[-1]
+        )
+    blocks: np.ndarray = cache["blocks"]
+    return blocks
 
 
 def _folded_size(size: Shape, window: Window) -> Shape:
@@ -115,9 +121,7 @@ def forward(
     elif m := choose_tile(len(x), size, window, inputs, outputs, groups):
         pad, s = window.pad, window.stride[0]
         if s > 1:
-            if "blocks" not in cache:
-                cache["blocks"] = _folded_weights(w, s)
-            x, w, pad = _fold(x, pad, _folded_size(size, window), s), cache["blocks"], (0, 0)
+            x, w, pad = _fold(x, pad, _folded_size(size, window), s), _folded_weights(w, s, cache), (0, 0)
         y = winograd.forward(x, w, pad, size, m, cache, bias, slope)
     else:
         y = direct.forward(x, w, window, size, cache, bias, slope)
@@ -133,12 +137,19 @@ def input_grad(
         dx = memory.empty((0, *size, groups * inputs), dy.dtype)
     elif _is_depthwise(inputs, outputs, window, groups):
         dx = windows.weighted_sum(dy, _depthwise_weights(weights, cache), window, size, True)
-    elif m := choose_tile(len(dy), dy.shape[1:-1], window, inputs, outputs, groups):
-        s = window.stride[0]
-        pad, covered = (window.pad, size) if s == 1 else ((0, 0), _folded_size(dy.shape[1:-1], window))
-        reverse = (w if s == 1 else _folded_weights(w, s)).swapaxes(-1, -2)
-        margin = tuple(reverse.shape[1] - 1 - p for p in pad)
-        dx = winograd.forward(dy, reverse, margin, covered, m, cache, flip=True)
+    elif (m := choose_tile(len(dy), dy.shape[1:-1], window, inputs, outputs, groups)) or (
+        _is_square(window)
+        and window.stride[0] > 1
+        and groups == 1
+        and inputs < LINE  # too few to fill a vector
+    ):
+        s, pad, covered = window.stride[0], window.pad, size
+        if s > 1:
+            w, pad, covered = _folded_weights(w, s, cache), (0, 0), _folded_size(dy.shape[1:-1], window)
+        if m:
+            dx = winograd.input_grad(dy, w, pad, covered, m, cache)
+        else:
+            dx = direct.input_grad(dy, w, Window(w.shape[1:3], (1, 1), pad, (1, 1)), covered, cache)
         if s > 1:
             dx = _unfold(dx, window.pad, size, s)
     else:

@@ -8,12 +8,13 @@ import numpy as np
 
 from minicaffe.backends.cpu import memory, pointwise, threads
 from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.gemm import Matrices, multiply, pack
-from minicaffe.backends.cpu.simd import LANES, at, fma, load, splat, total
+from minicaffe.backends.cpu.gemm import Matrices, even, multiply, pack
+from minicaffe.backends.cpu.simd import LANES, at, fma, load, splat, store, total
 from minicaffe.backends.cpu.strided import contiguous, head
 from minicaffe.backends.cpu.tasks import claim
 
 FEW = LANES // 4  # rows that would leave most of a vector idle
+RUN = 1024  # the most of a row that one thread must have to itself; memory is quick only in long runs
 
 
 @kernel
@@ -35,16 +36,41 @@ def _dots(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
                 out[j], out[j1], out[j2], out[j3] = total(s0), total(s1), total(s2), total(s3)
 
 
+@kernel
+def _combinations(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
+    """Each row of `y` as a weighted sum of the rows of `w`, which are read four at a time from end to end."""
+    rows, columns, depth, each = sizes
+    for task in claim(queue):
+        end = min(columns, (task + 1) * each)
+        for k in range(0, depth, 4):
+            k1, k2, k3 = min(k + 1, depth - 1), min(k + 2, depth - 1), min(k + 3, depth - 1)
+            for i in range(rows):
+                own, out, zero = at(x, i * depth), at(y, i * columns), splat(x, 0)
+                f0, f1 = splat(x, own[k]), splat(x, own[k1]) if k1 > k else zero
+                f2, f3 = splat(x, own[k2]) if k2 > k1 else zero, splat(x, own[k3]) if k3 > k2 else zero
+                for j in range(task * each, end, LANES):
+                    lanes = end - j
+                    s = fma(f1, load(w, k1 * columns + j, lanes), f0 * load(w, k * columns + j, lanes))
+                    s = fma(
+                        f3, load(w, k3 * columns + j, lanes), fma(f2, load(w, k2 * columns + j, lanes), s)
+                    )
+                    store(out, j, lanes, s + load(out, j, lanes) if k else s)
+
+
 def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: float | None) -> np.ndarray:
     (rows, depth), columns = a.shape, b.shape[1]
     y = memory.empty((rows, columns), a.dtype)
-    if not (b.flags.f_contiguous and rows < columns and a.size):
+    by_columns = b.flags.f_contiguous and depth > 1
+    if not (a.size and rows < columns and (by_columns or (rows <= FEW and b.flags.c_contiguous))):
         multiply(Matrices(a), Matrices(b), Matrices(y), bias, slope)
         return y
     if rows <= FEW:
-        each = -(-threads.rows_per_task(columns, depth * rows // 4) // 4) * 4
+        unit = 4 if by_columns else even(columns, RUN, LANES)
+        each = -(-threads.rows_per_task(columns, depth * rows // 4) // unit) * unit
         arrays = (head(contiguous(a)), head(b), head(y))
-        threads.run(_dots, -(-columns // each), *arrays, (rows, columns, depth, each))
+        threads.run(
+            _dots if by_columns else _combinations, -(-columns // each), *arrays, (rows, columns, depth, each)
+        )
     else:  # (b' a')', so that it is the small matrix that gets rearranged
         y = y.reshape(columns, rows)
         multiply(Matrices(b.T), pack(Matrices(a.T)), Matrices(y), has_zeros=False)

@@ -19,10 +19,22 @@ from minicaffe.backends.cpu import (
     update,
     windows,
 )
+from minicaffe.backends.cpu.gemm import Matrices, multiply
 from minicaffe.backends.cpu.lrn import lrn
 from minicaffe.backends.cpu.recording import derive, perform
 from minicaffe.backends.cpu.strided import channels_first, contiguous, copied, copy, pixels, zeros
-from minicaffe.backends.ops import Array, Cache, Gate, Key, Ops, Shape, Window, identity
+from minicaffe.backends.ops import (
+    Array,
+    Cache,
+    Gate,
+    Key,
+    Ops,
+    Shape,
+    Window,
+    identity,
+    product,
+    product_plus,
+)
 from minicaffe.backends.rules import Update
 
 
@@ -60,6 +72,10 @@ def _uniform(key: Key, shape: Shape, dtype: Any) -> np.ndarray:
 def _hashed(key: Key) -> np.ndarray:
     digest = hashlib.blake2b(repr(tuple(map(int, key))).encode(), digest_size=8).digest()
     return np.array([int.from_bytes(digest) >> 1], np.int64)
+
+
+def _variance(xp: Any, total: Array, squares: Array, share: Array) -> Array:
+    return xp.maximum(squares * share - (total * share) * (total * share), 0)
 
 
 def _program(function: Callable[..., Array], arrays: Sequence[Array]) -> formula.Program | None:
@@ -135,7 +151,19 @@ class CpuOps(Ops):
         return update.Product(copied(a), copied(b)) if update.worth_fusing(a, b) else self.matmul(a, b)
 
     def evaluate(self, gradient: Array) -> Array:
-        return self.matmul(*gradient) if isinstance(gradient, update.Product) else gradient
+        if not isinstance(gradient, update.Product):
+            return gradient
+        result = memory.empty(gradient.shape, self.dtype)
+        multiply(Matrices(gradient.a), Matrices(gradient.b), Matrices(result))
+        return result
+
+    def add_into(self, total: np.ndarray, gradient: Array) -> None:
+        """`add`, into a contiguous array. Only a routine can know that nothing else holds it."""
+        if isinstance(gradient, update.Product) and total.shape == gradient.shape:
+            multiply(Matrices(gradient.a), Matrices(gradient.b), Matrices(total), add=True)
+        else:
+            term = contiguous(self.reshape(self.evaluate(gradient), total.shape))
+            pointwise.combine(total, term, True, 1, None, out=total)
 
     def convolve(
         self,
@@ -168,15 +196,14 @@ class CpuOps(Ops):
         common, rest = self._split(factors, window, x.shape[1])
         y = windows.weighted_sum(pixels(x), common, window, factors.shape, False)
         if rest is not None:
-            perform(np.multiply, y, rest, y)
+            y = self.elementwise(product, y, rest)
         return channels_first(y)
 
     def sum_pool_grad(self, dy: Array, window: Window, factors: np.ndarray, size: Shape) -> Array:
         common, rest = self._split(factors, window, dy.shape[1])
         dy = pixels(dy)
         if rest is not None:
-            dy, given = memory.empty(dy.shape, dy.dtype), dy
-            perform(np.multiply, given, rest, dy)
+            dy = self.elementwise(product, dy, rest)
         return channels_first(windows.weighted_sum(dy, common, window, size, True))
 
     def _split(
@@ -198,7 +225,16 @@ class CpuOps(Ops):
         return pointwise.blend(x, None, scale, scale, shift, None, slope)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        return pointwise.moments(x)
+        if not x.size:
+            return np.zeros(x.shape[1], x.dtype), np.zeros(x.shape[1], x.dtype)
+        rows = pixels(x).reshape(-1, x.shape[1])
+        # Summing round a rough mean keeps the variance accurate in one pass.
+        sample = rows[:: len(rows) // 16 | 1]
+        rough = self.total(product, (0,), sample, np.array(1 / len(sample), x.dtype))[0]
+        sums, share = pointwise.sums(rows, rows, rough, rough, None), np.array(1 / len(rows), x.dtype)
+        return self.elementwise(product_plus, sums[0], share, rough), self.elementwise(
+            _variance, *sums, share
+        )
 
     def channel_sum(self, x: Array) -> Array:
         zero = np.zeros(x.shape[1], self.dtype)

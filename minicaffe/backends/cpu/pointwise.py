@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.recording import derive
 from minicaffe.backends.cpu.simd import LANES, at, fma, load, prefetch, rectify, select, splat, store
-from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, copied, head
+from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, head
 from minicaffe.backends.cpu.tasks import claim
 from minicaffe.backends.ops import Gate
 
@@ -98,10 +98,27 @@ def _like(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return channels_first(rows) if x.ndim > 2 else rows
 
 
+def _folds(x: np.ndarray, channels: int) -> int:
+    """How many pixels to treat as one, so that a few channels fill whole vectors."""
+    return LANES // math.gcd(LANES, channels) if channels < 4 * LANES and x.size > 16 * RUN else 1
+
+
+def _repeated(terms: tuple[np.ndarray, ...], folds: int) -> tuple[np.ndarray, ...]:
+    made = {id(term): term for term in terms}
+    for key, term in made.items():
+        made[key] = contiguous(term if folds == 1 else np.broadcast_to(term, (folds, len(term)))).ravel()
+    return tuple(made[id(term)] for term in terms)
+
+
 def _run_blend(
-    p: np.ndarray, q: np.ndarray | None, terms: tuple[np.ndarray, ...], leak: float, slope: float | None
+    p: np.ndarray,
+    q: np.ndarray | None,
+    terms: tuple[np.ndarray, ...],
+    leak: float,
+    slope: float | None,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
-    out, width = memory.empty(p.shape, p.dtype), len(terms[0])
+    out, width = memory.empty(p.shape, p.dtype) if out is None else out, len(terms[0])
     if p.size:
         rows = -(-p.size // width)
         each = threads.rows_per_task(rows, width)
@@ -111,12 +128,19 @@ def _run_blend(
     return out
 
 
-def combine(p: np.ndarray, q: np.ndarray | None, add: bool, leak: float, slope: float | None) -> np.ndarray:
-    """relu(p' + q) or relu(p'), where p' is p, times `leak` wherever q <= 0."""
+def combine(
+    p: np.ndarray,
+    q: np.ndarray | None,
+    add: bool,
+    leak: float,
+    slope: float | None,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """relu(p' + q) or relu(p'), where p' is p, times `leak` wherever q <= 0. `out` needs C order."""
     zero, one = _CONSTANTS[p.dtype]
     terms = (one, one if add else zero, zero, one, zero)
     if p.flags.c_contiguous and (q is None or q.flags.c_contiguous):
-        return _run_blend(p, q, terms, leak, slope)
+        return _run_blend(p, q, terms, leak, slope, out)
     return _like(p, _run_blend(_rows(p), None if q is None else _rows(q), terms, leak, slope))
 
 
@@ -129,9 +153,7 @@ def blend(
     gate: Gate | None,
     slope: float | None,
 ) -> np.ndarray:
-    terms = tuple(map(contiguous, (a, b, c, *(gate[:2] if gate else (a, a)))))
-    if len(a) % LANES and len(a) < 4 * LANES and p.size > 16 * RUN:  # fill the vectors
-        terms = tuple(copied(np.broadcast_to(term, (LANES, len(a)))).ravel() for term in terms)
+    terms = _repeated((a, b, c, *(gate[:2] if gate else (a, a))), _folds(p, len(a)))
     return _like(
         p, _run_blend(_rows(p), None if q is None else _rows(q), terms, gate.slope if gate else 1, slope)
     )
@@ -145,33 +167,17 @@ def sums(
     if not p.size:
         return np.zeros((2, width), p.dtype)
     p, q = (_rows(p),) * 2 if p is q else (_rows(p), _rows(q))
-    rows = p.size // width
+    terms = (p_centre, q_centre, *(gate[:2] if gate else (p_centre, p_centre)))
+    folds = _folds(p, width) if p.size // width % _folds(p, width) == 0 else 1
+    rows, width = p.size // (width * folds), width * folds
     each = max(threads.rows_per_task(rows, width), 4 * BAND)
     parts = memory.empty((-(-rows // each), 2, width), p.dtype)
-    terms = tuple(map(contiguous, (p_centre, q_centre, *(gate[:2] if gate else (p_centre, p_centre)))))
     leak = float(gate.slope) if gate else 1.0
-    threads.run(_sums, len(parts), head(p), head(q), head(parts), terms, (p.size, each, width), leak)
-    return parts[0] if len(parts) == 1 else add_up(parts)
-
-
-def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if not x.size:
-        return np.zeros(x.shape[1], x.dtype), np.zeros(x.shape[1], x.dtype)
-    rows = _rows(x)
-    flat = rows.reshape(-1, x.shape[1])
-    # Summing round a rough mean keeps the variance accurate in one pass.
-    rough = derive(_mean, flat[:: len(flat) // 16 | 1])
-    mean, variance = derive(_centred, sums(flat, flat, rough, rough, None), rough, len(flat))
-    return mean, variance
-
-
-def _mean(rows: np.ndarray) -> Any:
-    return np.add.reduce(rows) / len(rows)
-
-
-def _centred(sums: np.ndarray, rough: np.ndarray, count: int) -> tuple[Any, Any]:
-    mean, square = sums / count
-    return rough + mean, np.maximum(square - mean * mean, 0)
+    threads.run(
+        _sums, len(parts), head(p), head(q), head(parts), _repeated(terms, folds), (p.size, each, width), leak
+    )
+    total = parts[0] if len(parts) == 1 else add_up(parts)
+    return total if folds == 1 else add_up(contiguous(total.reshape(2, folds, -1).swapaxes(0, 1)))
 
 
 @kernel

@@ -86,7 +86,7 @@ class Emitter:
         address = self.builder.bitcast(pointer, cgutils.voidptr_t)
         self.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(int(to_write)), INT32(3), INT32(1))
 
-    def _first_lanes(self, count: Any, lanes: int) -> Any:
+    def first_lanes(self, count: Any, lanes: int) -> Any:
         numbers = ir.Constant(ir.VectorType(INT32, lanes), list(range(lanes)))
         return self.builder.icmp_signed("<", numbers, self.splat(self.builder.trunc(count, INT32), lanes))
 
@@ -97,7 +97,7 @@ class Emitter:
             with whole:
                 b.store(self.load(pointer, lanes), result)
             with part:
-                masked = (pointer, INT32(4), self._first_lanes(count, lanes), ir.Constant(kind, None))
+                masked = (pointer, INT32(4), self.first_lanes(count, lanes), ir.Constant(kind, None))
                 b.store(self.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, *masked), result)
         return b.load(result)
 

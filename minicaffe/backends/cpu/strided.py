@@ -101,6 +101,14 @@ def _transpose(_: Any, to: Any, to_rows: Any, source: Any, columns: Any) -> Any:
 @routine
 def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, columns: Any, width: int) -> None:
     """to[to_rows[i] + j] = source[rows[i] + columns[j]]."""
+    if (
+        width >= 8 and columns[1] != columns[0] + 1 and (height < 8 or not _consecutive(rows))
+    ):  # nothing runs on
+        for i in range(height):
+            target_row, source_row = at(to, to_rows[i]), at(source, rows[i])
+            for j in range(width):
+                target_row[j] = source_row[columns[j]]
+        return
     j = 0
     while j < width:
         run = 1

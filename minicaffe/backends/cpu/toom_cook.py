@@ -18,8 +18,8 @@ from minicaffe.backends.cpu.simd import INT64, Emitter, emit_rectify, emitted
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
 LINE = 16  # channels transformed at once, and so the fewest that an image may have
 AHEAD = 2 * LINE  # the processor cannot follow so many streams by itself
-INPUT, OUTPUT, OUTPUT_GRAD, WEIGHTS, WEIGHT_GRAD = range(5)
-TO_IMAGE = (OUTPUT, WEIGHT_GRAD)
+INPUT, OUTPUT, OUTPUT_GRAD, WEIGHTS, WEIGHT_GRAD, INPUT_GRAD = range(6)
+TO_IMAGE = (OUTPUT, WEIGHT_GRAD, INPUT_GRAD)  # the last adds to the image, since its tiles overlap
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def _matrices(m: int, r: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def matrix_for(role: int, m: int, r: int) -> np.ndarray:
     a, g, b = _matrices(m, r)
-    return (b, a, a.T, g, g.T)[role]
+    return (b, a, a.T, g, g.T, b.T)[role]
 
 
 def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any]:
@@ -138,6 +138,10 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
                     if role.literal_value == OUTPUT:
                         leak = e.splat(e.context.cast(b, slope, types.float64, pixels[0].dtype), LINE)
                         value = emit_rectify(e, b.fadd(value, e.load(b.gep(bias, [c]), LINE)), leak)
-                    e.store(address(index(INT64(i), rows, loop.index), to_image), value)
+                    target = address(index(INT64(i), rows, loop.index), to_image)
+                    if role.literal_value == INPUT_GRAD:
+                        old = e.load(target, LINE)
+                        value = b.select(e.first_lanes(b.sub(lead, c), LINE), old, b.fadd(old, value))
+                    e.store(target, value)
 
     return emitted(types.void, (role, m, r, pixels, planes, finish), emit)

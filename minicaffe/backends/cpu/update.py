@@ -32,6 +32,10 @@ class Product(NamedTuple):
     a: np.ndarray
     b: np.ndarray
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.a), self.b.shape[1]
+
 
 @functools.cache
 def _updater(rule: int, l1: bool) -> Any:

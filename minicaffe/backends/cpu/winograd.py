@@ -9,6 +9,7 @@ Images are channels-last. Weights are groups x r x r x inputs x outputs, in any 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,22 +20,26 @@ from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.compiler import kernel
 from minicaffe.backends.cpu.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
 from minicaffe.backends.cpu.simd import LANES, at, distance, table
-from minicaffe.backends.cpu.strided import contiguous, head
+from minicaffe.backends.cpu.strided import contiguous, head, zeros
 from minicaffe.backends.cpu.tasks import claim, workspace
 from minicaffe.backends.cpu.tile import ROWS, tile
 from minicaffe.backends.cpu.toom_cook import (
     INPUT,
+    INPUT_GRAD,
     LINE,
     OUTPUT,
     OUTPUT_GRAD,
+    TO_IMAGE,
     WEIGHT_GRAD,
     WEIGHTS,
     locate,
+    matrix_for,
     transform,
 )
 from minicaffe.backends.ops import Cache, Shape
 
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
+MOST_TILES = 4 * ROWS  # in a task that does all three stages
 SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read again for every few tiles
 
 
@@ -58,7 +63,7 @@ def _transformer(role: int, m: int, r: int) -> Any:
 
 
 @functools.cache
-def _convolver(m: int, r: int) -> Any:
+def _convolver(first: int, last: int, m: int, r: int) -> Any:
     """All three stages for a few tiles at a time, so that these never leave one core's cache."""
     side = m + r - 1
 
@@ -69,20 +74,20 @@ def _convolver(m: int, r: int) -> Any:
         inputs, outputs = x_is[2], y_is[2]
         depth, width, planes = inputs // groups, outputs // groups, side * side
         v_step, p_step = planes * inputs + LINE, planes * outputs + LINE
-        zeros = workspace(queue, x)
-        spare, v = at(zeros, inputs), at(zeros, (inputs + outputs) // LINE * LINE + LINE)
+        blank = workspace(queue, x)
+        spare, v = at(blank, inputs), at(blank, (inputs + outputs) // LINE * LINE + LINE)
         products = at(v, each * v_step)
         places, v_rows, p_rows, depths = table(64), table(ROWS), table(ROWS), table(UNCUT_DEPTH)
         for c in range(inputs):
-            zeros[c] = 0
+            blank[c] = 0
         for c in range(depth):
             depths[c] = c
         for task in claim(queue):
             tiles, finish = min(each, count - task * each), (at(bias, 0), slope)
             for t in range(tiles):
-                locate(places, task * each + t, x_is, distance(x, zeros))
+                locate(places, task * each + t, x_is, distance(x, blank))
                 transform(
-                    INPUT, m, r, (at(x, 0), places, inputs), (at(v, t * v_step), inputs, v_step), finish
+                    first, m, r, (at(x, 0), places, inputs), (at(v, t * v_step), inputs, v_step), finish
                 )
             for part in range(planes * groups):
                 weights = at(u, part % groups * group_step + part // groups * plane_step)
@@ -94,15 +99,15 @@ def _convolver(m: int, r: int) -> Any:
                             (at(products, part * width + j), p_rows, width - j),
                             (at(v, part * depth), v_rows, depths, depth),
                             at(weights, j // LANES * panel_step),
-                            (zeros, False, False, 1.0),
+                            (blank, False, False, 1.0),
                             (),
                         )
             for t in range(tiles):
                 locate(places, task * each + t, y_is, distance(y, spare))
                 sums = (at(products, t * p_step), outputs, p_step)
-                transform(OUTPUT, m, r, (at(y, 0), places, outputs), sums, finish)
+                transform(last, m, r, (at(y, 0), places, outputs), sums, finish)
 
-    convolve.__qualname__ = f"convolve_{m}_{r}"
+    convolve.__qualname__ = f"convolve_{first}_{m}_{r}"
     return kernel(convolve)
 
 
@@ -124,8 +129,34 @@ class _Tiling(NamedTuple):
 
     def geometry(self, role: int, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
         """What `locate` needs."""
-        side = {INPUT: self.m + self.r - 1, OUTPUT: self.m, OUTPUT_GRAD: self.m}.get(role, self.r)
+        side = matrix_for(role, self.m, self.r).shape[role not in TO_IMAGE]
         return (*image.shape[1:], *pad, *self.grid, side, self.m, int(flip))
+
+    def convolve(
+        self,
+        roles: tuple[int, int],
+        x: np.ndarray,
+        u: Panels,
+        y: np.ndarray,
+        pad: Shape,
+        each: int,
+        bias: np.ndarray,
+        slope: float = 1.0,
+    ) -> None:
+        """From `x` to `y` in one kernel, with `each` tiles to a task."""
+        count, pads = len(x) * self.grid[0] * self.grid[1], (pad, (0, 0))[:: 1 if roles[0] == INPUT else -1]
+        sizes = (count, each, self.groups, *(step // x.itemsize for step in u.view.strides[:3]))
+        arguments = (
+            head(x),
+            head(y),
+            head(u.view),
+            bias,
+            *map(self.geometry, roles, (x, y), pads),
+            sizes,
+            slope,
+        )
+        room = (each * self.planes + 1) * (x.shape[-1] + y.shape[-1] + 2 * LINE)
+        threads.run(_convolver(*roles, self.m, self.r), -(-count // each), *arguments, room=room)
 
     def chunks(self, images: int, channels: int) -> Iterator[range]:
         count = images * self.grid[0] * self.grid[1]
@@ -169,11 +200,18 @@ class _Tiling(NamedTuple):
         return planes
 
 
-def _transform_weights(w: np.ndarray, m: int, flip: bool) -> Panels:
-    groups, r, _, inputs, _ = w.shape
-    panels = pack(Matrices(w, 1, 3)).view.reshape(-1, r, r, inputs * LANES)
-    u = _Tiling(m, r, 1).transform(WEIGHTS, panels, range(len(panels)), flip=flip)[0]
-    return Panels(u.reshape(len(u), groups, -1, inputs, LANES).swapaxes(0, 1))
+def _transformed(w: np.ndarray, m: int, flip: bool, cache: Cache, name: str) -> Panels:
+    if (name, m) not in cache:
+        groups, r, _, inputs, _ = w.shape
+        panels = pack(Matrices(w, 1, 3)).view.reshape(-1, r, r, inputs * LANES)
+        u = _Tiling(m, r, 1).transform(WEIGHTS, panels, range(len(panels)), flip=flip)[0]
+        cache[name, m] = Panels(u.reshape(len(u), groups, -1, inputs, LANES).swapaxes(0, 1))
+    result: Panels = cache[name, m]
+    return result
+
+
+def _fits_one_kernel(u: Panels) -> bool:
+    return bool(u.view.nbytes <= SMALL_WEIGHTS and u.view.shape[-2] <= UNCUT_DEPTH)
 
 
 def forward(
@@ -188,36 +226,41 @@ def forward(
     flip: bool = False,
 ) -> np.ndarray:
     """With `flip` the kernel is turned half round, as the gradient for the input needs."""
-    outputs, name = len(w) * w.shape[-1], ("winograd", m, flip)
-    if name not in cache:
-        cache[name] = _transform_weights(w, m, flip)
+    outputs, u = len(w) * w.shape[-1], _transformed(w, m, flip, cache, "flipped" if flip else "forward")
     x, y = contiguous(x), memory.empty((len(x), *size, outputs), x.dtype)
     bias = np.zeros(outputs, x.dtype) if bias is None else bias
     tiling = _Tiling.of(size, m, w.shape[1], len(w))
-    u, count = cache[name].view, len(x) * tiling.grid[0] * tiling.grid[1]
+    count = len(x) * tiling.grid[0] * tiling.grid[1]
     # Both ways give the same bits, so the thread count may choose between them.
-    if u.nbytes <= SMALL_WEIGHTS and w.shape[-2] <= UNCUT_DEPTH and count >= 2 * ROWS * thread_count():
-        each = even(count, min(4 * ROWS, count // (2 * thread_count())), ROWS)
-        sizes = (count, each, len(w), *(step // u.itemsize for step in u.strides[:3]))
-        where = tiling.geometry(INPUT, x, pad), tiling.geometry(OUTPUT, y)
-        arguments = (head(x), head(y), head(u), bias, *where, sizes)
-        room = (each * tiling.planes + 1) * (x.shape[-1] + outputs + 2 * LINE)
-        threads.run(
-            _convolver(m, w.shape[1]),
-            -(-count // each),
-            *arguments,
-            1.0 if slope is None else slope,
-            room=room,
-        )
+    if _fits_one_kernel(u) and count >= 2 * ROWS * thread_count():
+        each = even(count, min(MOST_TILES, count // (2 * thread_count())), ROWS)
+        tiling.convolve((INPUT, OUTPUT), x, u, y, pad, each, bias, 1.0 if slope is None else slope)
         return y
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
         left, products = (
             tiling.transform(INPUT, x, tiles, pad=pad),
             tiling.buffer(len(tiles), outputs, x.dtype),
         )
-        multiply(Matrices(left, 2), cache[name], Matrices(products, 2), has_zeros=False)
+        multiply(Matrices(left, 2), u, Matrices(products, 2), has_zeros=False)
         tiling.transform(OUTPUT, y, tiles, products, bias=bias, slope=slope)
     return y
+
+
+def input_grad(dy: np.ndarray, w: np.ndarray, pad: Shape, size: Shape, m: int, cache: Cache) -> np.ndarray:
+    """A convolution of `dy` with the kernel turned round; or, if that takes far more tiles, the sum of
+    B [(G w G') * (A dy A')] B' over the tiles of `dy`, for which a task must have whole images."""
+    r, w = w.shape[1], w.swapaxes(-1, -2)
+    tiling = _Tiling.of(dy.shape[1:3], m, r, len(w))
+    tiles = math.prod(tiling.grid)
+    if tiles <= MOST_TILES <= len(dy) * tiles // 4 and 1.5 * tiles <= math.prod(
+        _Tiling.of(size, m, r, 1).grid
+    ):
+        u = _transformed(w, m, False, cache, "transposed")
+        if _fits_one_kernel(u):
+            dx = zeros((len(dy), *size, len(w) * w.shape[-1]), dy.dtype)
+            tiling.convolve((OUTPUT_GRAD, INPUT_GRAD), dy, u, dx, pad, MOST_TILES // tiles * tiles, head(dx))
+            return dx
+    return forward(dy, w, tuple(r - 1 - p for p in pad), size, m, cache, flip=True)
 
 
 def weight_grad(x: np.ndarray, dy: np.ndarray, r: int, pad: Shape, m: int, groups: int) -> np.ndarray:
