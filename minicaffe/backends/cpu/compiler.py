@@ -50,6 +50,11 @@ def routine(function: Callable[..., Any], **options: Any) -> Any:
     return register_jitable(**_OPTIONS, **options)(function)
 
 
+def inlined(function: Callable[..., Any]) -> Any:
+    """A routine that is written into each caller, as one that takes or gives vectors had better be."""
+    return routine(function, inline="always")
+
+
 @functools.cache
 def _announce() -> None:
     logger.info(

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.compiler import inlined, kernel, routine
 from minicaffe.backends.cpu.simd import (
     INT32,
     LANES,
@@ -51,6 +51,7 @@ def _power_of_two(_: Any, shifted: Any) -> Any:
     return emitted(shifted, (shifted,), emit)
 
 
+@inlined
 def _exp(x: Any) -> Any:
     x = select(x > 89, 89, select(-104 > x, -104, x))  # noqa: SIM300 (vectors have no <)
     n = fma(x, 1 / math.log(2), ROUNDER) - ROUNDER
@@ -62,9 +63,6 @@ def _exp(x: Any) -> Any:
         * _power_of_two(half)
         * _power_of_two(n - (half - ROUNDER) + ROUNDER)
     )
-
-
-routine(_exp, inline="always")
 
 
 @routine

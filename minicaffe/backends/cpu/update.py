@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minicaffe.backends.cpu import memory, sparse, threads
-from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.compiler import inlined, kernel
 from minicaffe.backends.cpu.gemm import BLOCK_FLOATS, Matrices, even, pack
 from minicaffe.backends.cpu.recording import perform
 from minicaffe.backends.cpu.simd import LANES, at, load, splat, store, table
@@ -18,7 +18,7 @@ from minicaffe.backends.cpu.tasks import claim, workspace
 from minicaffe.backends.cpu.tile import ROWS, UNROLL, tile
 from minicaffe.backends.rules import HISTORY_LENGTH, SGD, Update, step
 
-routine(step, inline="always")
+inlined(step)
 
 DEEPEST = 256  # of a product that is fused
 GROUP = 4 * ROWS  # rows at a time

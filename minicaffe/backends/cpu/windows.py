@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.compiler import inlined, kernel, routine
 from minicaffe.backends.cpu.pointwise import add_up
 from minicaffe.backends.cpu.simd import (
     LANES,
@@ -30,7 +30,7 @@ from minicaffe.backends.cpu.strided import head
 from minicaffe.backends.cpu.tasks import claim, workspace
 from minicaffe.backends.ops import Shape, Window
 
-SWEEP = 4 * LANES  # what a group takes from a row at each step, and so fetches of the next row
+SWEEP = 4 * LANES  # what a group writes at each step, and so fetches of the next row
 GROUP = 4  # pixels that share each load of a weight
 
 
@@ -43,7 +43,7 @@ def _taps(
     A missing position or source is -1. With `back`, results are the window's inputs and sources its outputs.
     """
     step = stride if back else 1  # positions this far apart meet the same taps
-    starts = np.array([i for first in range(min(step, size)) for i in range(first, size, step * group)])
+    starts = np.sort([i for first in range(min(step, size)) for i in range(first, size, step * group)])
     positions = starts[:, None] + step * np.arange(group)
     reach = np.arange(kernel)[:, None] * dilation - pad
     sources, rest = (
@@ -85,50 +85,86 @@ def _list_taps(listed: Any, down: Any, across: Any, image: int, outside: int, si
     return length
 
 
+@inlined
+def _sum_taps(out: Any, source: Any, weights: Any, first: Any, slope: float, group: Any, lanes: int) -> None:
+    """One vector of channels for a group of pixels: its weighted sums."""
+    listed, length, places = group
+    s0 = s1 = s2 = s3 = first
+    for t in range(0, length, GROUP + 1):
+        w = load(weights, listed[t], lanes)
+        s0 = fma(w, load(source, listed[t + 1], lanes), s0)
+        s1 = fma(w, load(source, listed[t + 2], lanes), s1)
+        s2 = fma(w, load(source, listed[t + 3], lanes), s2)
+        s3 = fma(w, load(source, listed[t + 4], lanes), s3)
+    if slope != 1:
+        s0, s1, s2, s3 = rectify(s0, slope), rectify(s1, slope), rectify(s2, slope), rectify(s3, slope)
+    store(out, places[0], lanes, s0)
+    if places[1] >= 0:
+        store(out, places[1], lanes, s1)
+    if places[2] >= 0:
+        store(out, places[2], lanes, s2)
+    if places[3] >= 0:
+        store(out, places[3], lanes, s3)
+
+
+@inlined
+def _add_to_taps(dy: Any, source: Any, dw: Any, group: Any, lanes: int) -> None:
+    """The same pixels' share of the weights' gradient. A missing pixel meets only zeros."""
+    listed, length, places = group
+    d0, d1 = load(dy, places[0], lanes), load(dy, max(places[1], 0), lanes)
+    d2, d3 = load(dy, max(places[2], 0), lanes), load(dy, max(places[3], 0), lanes)
+    for t in range(0, length, GROUP + 1):
+        s = fma(d0, load(source, listed[t + 1], lanes), load(dw, listed[t], lanes))
+        s = fma(d1, load(source, listed[t + 2], lanes), s)
+        s = fma(d2, load(source, listed[t + 3], lanes), s)
+        store(dw, listed[t], lanes, fma(d3, load(source, listed[t + 4], lanes), s))
+
+
 @kernel
-def _weighted_sum(
-    queue: int, x: Any, y: Any, weights: Any, bias: Any, slope: float, ys: Any, xs: Any, sizes: Any
+def _depthwise(
+    queue: int, x: Any, y: Any, weights: Any, bias: Any, slope: float, room: int, ys: Any, xs: Any, sizes: Any
 ) -> None:
-    rows, each, _, _, out_height, out_width, channels, _ = sizes
+    """Write `y`. Or, given the `room` that each task has in `weights`, read it as a diff and sum theirs."""
+    rows, each, height, width, out_height, out_width, channels, _ = sizes
     zeros, listed = workspace(queue, x), at(workspace(queue, ys), channels)
     for c in range(channels):
         zeros[c] = 0
+    # What each step fetches for the next row of results, in whole lines.
+    steps = len(xs) * ((channels + LANES - 1) // LANES)
+    x_sweep = (height * width * channels // (out_height * steps) + 15) & -16 if height < 4 * out_height else 0
     for task in claim(queue):
+        taps = at(weights, task * room)
+        for c in range(room):
+            taps[c] = 0
         for row in range(task * each, min(rows, (task + 1) * each)):
             n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
             out = at(y, (n * out_height + down[1]) * out_width * channels)
-            coming, swept = at(x, (n * sizes[2] + down[2 * down[0] + 1] + 1) * sizes[3] * channels), 0
+            x_next = at(
+                x,
+                (n * height + max(down[min(3, 2 * down[0] + 1)], down[2 * down[0] + 1]) + 1)
+                * width
+                * channels,
+            )
+            y_next = at(out, out_width * channels)
             for block in range(len(xs)):
                 across = at(xs, block * xs.shape[1] * (GROUP + 1))
-                length = _list_taps(listed, down, across, n, distance(x, zeros), sizes)
+                places = (
+                    across[1] * channels,
+                    across[2] * channels,
+                    across[3] * channels,
+                    across[4] * channels,
+                )
+                group = listed, _list_taps(listed, down, across, n, distance(x, zeros), sizes), places
                 for c in range(0, channels, LANES):
-                    prefetch(coming, swept, SWEEP)
-                    prefetch(out, out_width * channels + swept, SWEEP)
-                    swept += SWEEP
-                    lanes, source = min(channels - c, LANES), at(x, c)
-                    s0 = s1 = s2 = s3 = load(bias, c, lanes) if len(bias) else splat(x, 0)
-                    t = 0
-                    while t < length:
-                        w = load(at(weights, c), listed[t], lanes)
-                        s0 = fma(w, load(source, listed[t + 1], lanes), s0)
-                        s1 = fma(w, load(source, listed[t + 2], lanes), s1)
-                        s2 = fma(w, load(source, listed[t + 3], lanes), s2)
-                        s3 = fma(w, load(source, listed[t + 4], lanes), s3)
-                        t += GROUP + 1
-                    if slope != 1:
-                        s0, s1, s2, s3 = (
-                            rectify(s0, slope),
-                            rectify(s1, slope),
-                            rectify(s2, slope),
-                            rectify(s3, slope),
-                        )
-                    store(out, across[1] * channels + c, lanes, s0)
-                    if across[2] >= 0:
-                        store(out, across[2] * channels + c, lanes, s1)
-                    if across[3] >= 0:
-                        store(out, across[3] * channels + c, lanes, s2)
-                    if across[4] >= 0:
-                        store(out, across[4] * channels + c, lanes, s3)
+                    for line in range(0, x_sweep, 16):
+                        prefetch(x_next, line, 16)
+                    prefetch(y_next, 0, SWEEP)
+                    x_next, y_next, lanes = at(x_next, x_sweep), at(y_next, SWEEP), min(channels - c, LANES)
+                    if room:
+                        _add_to_taps(at(out, c), at(x, c), at(taps, c), group, lanes)
+                    else:
+                        first = load(bias, c, lanes) if len(bias) else splat(x, 0)
+                        _sum_taps(at(out, c), at(x, c), at(taps, c), first, slope, group, lanes)
 
 
 def _room(x: np.ndarray, window: Window) -> int:
@@ -150,51 +186,16 @@ def weighted_sum(
         tasks, way = _walk(x, size, window, back, GROUP)
         taps = head(weights)
         epilogue = (taps[:0] if bias is None else bias, 1.0 if slope is None else slope)
-        threads.run(_weighted_sum, tasks, head(x), head(y), taps, *epilogue, *way, room=_room(x, window))
+        threads.run(_depthwise, tasks, head(x), head(y), taps, *epilogue, 0, *way, room=_room(x, window))
     return y
 
 
-@kernel
-def _weight_grad(queue: int, x: Any, dy: Any, sums: Any, ys: Any, xs: Any, sizes: Any) -> None:
-    rows, each, _, _, out_height, out_width, channels, _ = sizes
-    zeros, listed = workspace(queue, x), at(workspace(queue, ys), channels)
-    for c in range(channels):
-        zeros[c] = 0
-    for task in claim(queue):
-        dw = at(sums, task * sums.shape[1])
-        for c in range(sums.shape[1]):
-            dw[c] = 0
-        for row in range(task * each, min(rows, (task + 1) * each)):
-            n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
-            out = at(dy, row * out_width * channels)
-            coming, swept = at(x, (n * sizes[2] + down[2 * down[0] + 1] + 1) * sizes[3] * channels), 0
-            for block in range(len(xs)):
-                across = at(xs, block * xs.shape[1] * (GROUP + 1))
-                length = _list_taps(listed, down, across, n, distance(x, zeros), sizes)
-                for c in range(0, channels, LANES):
-                    prefetch(coming, swept, SWEEP)
-                    prefetch(out, out_width * channels + swept, SWEEP)
-                    swept += SWEEP
-                    lanes, source = min(channels - c, LANES), at(x, c)
-                    d0 = load(out, across[1] * channels + c, lanes)
-                    d1 = load(out, max(across[2], 0) * channels + c, lanes)  # if missing, it meets only zeros
-                    d2 = load(out, max(across[3], 0) * channels + c, lanes)
-                    d3 = load(out, max(across[4], 0) * channels + c, lanes)
-                    t = 0
-                    while t < length:
-                        s = fma(d0, load(source, listed[t + 1], lanes), load(dw, listed[t] + c, lanes))
-                        s = fma(d1, load(source, listed[t + 2], lanes), s)
-                        s = fma(d2, load(source, listed[t + 3], lanes), s)
-                        store(dw, listed[t] + c, lanes, fma(d3, load(source, listed[t + 4], lanes), s))
-                        t += GROUP + 1
-
-
 def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
-    channels = x.shape[-1]
     tasks, way = _walk(x, dy.shape[1:3], window, False, GROUP)
-    sums = memory.empty((tasks, window.kernel[0] * window.kernel[1] * channels), x.dtype)
-    threads.run(_weight_grad, tasks, head(x), head(dy), sums, *way, room=_room(x, window))
-    return add_up(sums).reshape(*window.kernel, channels)
+    sums = memory.empty((tasks, *window.kernel, x.shape[-1]), x.dtype)
+    arrays = (head(x), head(dy), head(sums), head(sums)[:0])
+    threads.run(_depthwise, tasks, *arrays, 1.0, sums[0].size, *way, room=_room(x, window))
+    return add_up(sums)
 
 
 @kernel
