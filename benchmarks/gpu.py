@@ -2,9 +2,13 @@
 
 python benchmarks/gpu.py --python TORCH/bin/python
 python benchmarks/gpu.py alexnet:128 --precision bfloat16
+
+Every case compiles at once, in processes of its own. Then they take turns, each alone on the GPU.
+All the default cases together need a card of 80 GB. On a smaller one, name fewer at a time.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -19,14 +23,13 @@ import numpy as np
 
 CASES = ["head:256", "lenet:64", "alexnet:256", "resnet50:64"]
 PRECISIONS = ["float32", "tf32", "bfloat16"]
-PEERS = {  # PyTorch gets the best of each row
-    "eager": ["eager", "eager-last"],
-    "compiled": ["default-last", "reduce-overhead-last", "reduce-overhead"],
-}
+LAYOUTS = ["channels-first", "channels-last"]
 
 
 def ours(precision, x):
-    """A function that takes so many steps and waits for them, and the device's name."""
+    """By name, functions that take so many steps and wait for them; and what they run on."""
+    import jax
+
     import minicaffe
     from minicaffe.backends.devices import Hardware, describe_devices
 
@@ -34,65 +37,97 @@ def ours(precision, x):
     solver = minicaffe.get_solver("solver.prototxt")
     solver.net.blobs["data"].data[...] = x
     solver.net.blobs["label"].data[...] = np.arange(len(x)) % 10
-    return solver.step, describe_devices()[0]["Name"]
+    solver.step(1)
+    return [("minicaffe", solver.step)], f"JAX {jax.__version__} on {describe_devices()[0]['Name']}"
 
 
-def pytorch(engine, precision, x):
-    import torch
-    from torch_peer import Model
+def pytorch(precision, x, layout, modes):
+    from torch_peer import Trainer
 
     device = "cpu" if os.environ.get("JAX_PLATFORMS") == "cpu" else "cuda"
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
-    model, x = Model(json.loads(Path("net.json").read_text())).to(device), torch.from_numpy(x).to(device)
-    mode = engine.removesuffix("-last")
-    if mode != engine and x.ndim == 4:
-        model, x = (item.to(memory_format=torch.channels_last) for item in (model, x))
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4, fused=True)
-    labels = torch.arange(len(x), device=device) % 10
-
-    def loss():
-        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
-            return torch.nn.functional.cross_entropy(model(x), labels)
-
-    run = loss if mode == "eager" else torch.compile(loss, mode=mode)
-
-    def steps(count):
-        for _ in range(count):
-            optimizer.zero_grad()
-            run().backward()
-            optimizer.step()
-        if device == "cuda":
-            torch.cuda.synchronize()
-
-    return steps, torch.cuda.get_device_name() if device == "cuda" else device
+    trainer = Trainer(json.loads(Path("net.json").read_text()), x, device, precision, layout == LAYOUTS[1])
+    return trainer.ways(modes), trainer.description
 
 
-def work(engine, precision, seconds):
-    """In its own process, since JAX and PyTorch each bring a cuDNN. The batch stays on the GPU."""
-    x = np.load("data.npy")
-    steps, device = ours(precision, x) if engine == "minicaffe" else pytorch(engine, precision, x)
-
+def seconds_per_step(steps, seconds):
     def timed(count):
         start = time.perf_counter()
         steps(count)
         return (time.perf_counter() - start) / count
 
-    timed(5)
-    count = math.ceil(seconds / timed(5))
-    print(json.dumps({"seconds": statistics.median(timed(count) for _ in range(5)), "device": device}))
+    timed(4)
+    count = math.ceil(seconds / timed(4))
+    return statistics.median(timed(count) for _ in range(3))
 
 
-def measure(python, engine, precision, folder, seconds):
-    command = [python, Path(__file__).resolve(), "--worker", engine, "--precision", precision]
+def work(args):
+    """In its own process, since JAX and PyTorch each bring a cuDNN. The batch stays on the GPU."""
+    x = np.load("data.npy")
+    if args.worker == "minicaffe":
+        ways, description = ours(args.precision, x)
+    else:
+        ways, description = pytorch(args.precision, x, args.worker, args.modes.split(","))
+    print(description, flush=True)
+    if sys.stdin.readline():
+        for name, steps in ways:
+            print(json.dumps({name: 1000 * seconds_per_step(steps, args.seconds)}), flush=True)
+    os._exit(0)  # the next one waits for this, and tidying up takes seconds
+
+
+def start_workers(stack, args):
+    """Each worker's process, by its case, its precision, and "minicaffe" or PyTorch's layout."""
+    from cpu import is_installed, write_case
+
+    import minicaffe
+
+    minicaffe.init_log(2)
     environment = os.environ | {"GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore"}
-    result = subprocess.run(
-        [*command, f"--seconds={seconds}"], cwd=folder, env=environment, stdout=subprocess.PIPE
-    )
-    if result.returncode:
-        print(f"{engine} failed in {precision}", file=sys.stderr)
-        return None
-    return json.loads(result.stdout.splitlines()[-1])
+    environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the workers already fill the cores
+    options = {"env": environment, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    layouts, workers = LAYOUTS if is_installed(args.python, "torch") else [], {}
+    for case in reversed(args.nets):  # the last are the slowest to compile
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        is_flat = len(write_case(folder, case, True).blobs["data"].shape) < 4
+        for precision in [args.precision] if args.precision else PRECISIONS:
+            for name in ["minicaffe", *layouts[: 1 if is_flat else None]]:
+                command = [sys.executable if name == "minicaffe" else args.python, Path(__file__).resolve()]
+                command += [f"--worker={name}", f"--precision={precision}"]
+                command += [f"--modes={args.modes}", f"--seconds={args.seconds}"]
+                worker = stack.enter_context(subprocess.Popen(command, cwd=folder, **options))
+                stack.callback(worker.kill)
+                workers[case, precision, name] = worker
+    return workers
+
+
+def take_turns(workers):
+    """For each case and precision, the milliseconds of each way to run it, in its better layout."""
+    results = {key[:2]: {} for key in workers}
+    # Ours go first, so that PyTorch has the card's memory to itself when it chooses its kernels.
+    for key in sorted(workers, key=lambda key: key[2] != "minicaffe"):
+        times = {}
+        for line in workers[key].communicate("go\n")[0].splitlines():
+            times |= json.loads(line)
+        notes = [f"{way} {ms:.4g} ms" for way, ms in times.items()] + ["FAILED"] * bool(
+            workers[key].returncode
+        )
+        print(f"{' '.join(key)}: {', '.join(notes)}", file=sys.stderr, flush=True)
+        for way, ms in times.items():
+            results[key[:2]][way] = min(ms, results[key[:2]].get(way, math.inf))
+    return results
+
+
+def print_table(results, args):
+    peers = {"eager": ["eager"], "torch.compile": args.modes.split(","), "as one CUDA graph": ["graph"]}
+    columns = ["net", "batch", "precision", "minicaffe, ms"]
+    columns += [title for peer in peers for title in (peer, "speed-up")]
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for (case, precision), times in sorted(results.items(), key=lambda item: args.nets.index(item[0][0])):
+        own = times.get("minicaffe", math.nan)
+        cells = [*case.partition(":")[::2], precision, f"{own:.4g}"]
+        for ways in peers.values():
+            best = min((times[way] for way in ways if way in times), default=math.nan)
+            cells += [f"{best:.4g}", f"{best / own:.2f}"]
+        print(f"| {' | '.join(cells)} |")
 
 
 def main():
@@ -100,39 +135,18 @@ def main():
     parser.add_argument("nets", nargs="*", default=CASES, help=f"NAME:BATCH (default: {' '.join(CASES)})")
     parser.add_argument("--precision", choices=PRECISIONS, help="only this one")
     parser.add_argument("--python", default=sys.executable, help="a Python that has PyTorch")
-    parser.add_argument("--peers", default="eager,compiled", help="only these, separated by commas")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each of five timed runs")
+    parser.add_argument("--modes", default="default,reduce-overhead", help="of torch.compile, to try")
+    parser.add_argument("--seconds", type=float, default=0.25, help="for each of three timed runs")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        return work(args.worker, args.precision, args.seconds)
-
-    from cpu import is_installed, write_case
-    from nets import NETS
-
-    import minicaffe
-
-    minicaffe.init_log(2)
-    peers = [peer for peer in PEERS if peer in args.peers.split(",") and is_installed(args.python, "torch")]
-    columns = ["net", "batch", "precision", "device", "minicaffe, ms"]
-    columns += [title for peer in peers for title in (f"{peer} PyTorch, ms", "speed-up")]
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for case in args.nets:
-        name, _, batch = case.partition(":")
-        usual = NETS[name][1]
-        with tempfile.TemporaryDirectory() as folder:
-            write_case(Path(folder), f"{name}:{batch or usual}", True)
-            for precision in [args.precision] if args.precision else PRECISIONS:
-                own = measure(sys.executable, "minicaffe", precision, folder, args.seconds)
-                if own is None:
-                    return 1
-                cells = [name, batch or str(usual), precision, own["device"], f"{1000 * own['seconds']:.4g}"]
-                for peer in peers:
-                    runs = (measure(args.python, e, precision, folder, args.seconds) for e in PEERS[peer])
-                    best = min((run["seconds"] for run in runs if run), default=math.nan)
-                    cells += [f"{1000 * best:.4g}", f"{best / own['seconds']:.2f}"]
-                print(f"| {' | '.join(cells)} |", flush=True)
-    return 0
+        return work(args)
+    with contextlib.ExitStack() as stack:
+        workers = start_workers(stack, args)
+        descriptions = {worker.stdout.readline().strip() for worker in workers.values()}  # once compiled
+        print("; ".join(sorted(filter(None, descriptions))), flush=True)
+        print_table(take_turns(workers), args)
+        return int(any(worker.returncode for worker in workers.values()))
 
 
 if __name__ == "__main__":

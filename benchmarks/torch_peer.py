@@ -1,4 +1,7 @@
-"""A net from `nets.py`, in PyTorch."""
+"""A net from `nets.py`, in PyTorch, and the ways to train it on a GPU."""
+
+import contextlib
+import functools
 
 import torch
 from torch import nn
@@ -65,3 +68,84 @@ class Model(nn.Module):
                 del values[name]
             values[top] = x
         return x
+
+
+class NotYet(Exception):
+    """Ends a first call once it has compiled. Kernels are tuned when they first run, which must be alone."""
+
+
+class Trainer:
+    """SGD on one batch, with cuDNN's autotuning and the fused optimizer."""
+
+    def __init__(self, description, x, device, precision, channels_last):
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
+        self.is_gpu, self.may_run = device == "cuda", False
+        name = torch.cuda.get_device_name() if self.is_gpu else device
+        self.description = f"PyTorch {torch.__version__} on {name}"
+        model, x = Model(description).to(device), torch.from_numpy(x).to(device)
+        if channels_last:
+            model, x = (item.to(memory_format=torch.channels_last) for item in (model, x))
+        self.optimizer = torch.optim.SGD(
+            model.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4, fused=True
+        )
+        labels = torch.arange(len(x), device=device) % 10
+
+        def loss():
+            with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+                return nn.functional.cross_entropy(model(x), labels)
+
+        self.loss = loss
+
+    def ways(self, modes):
+        """Compile now, and give pairs of a name and a function that takes so many steps and waits."""
+        losses = {"eager": self.loss} | {mode: self._compiled(mode) for mode in modes}
+
+        def pairs():
+            self.may_run = True
+            for name, loss in losses.items():
+                yield name, functools.partial(self._repeat, functools.partial(self._step, loss))
+            if self.is_gpu and "default" in losses:
+                yield "graph", functools.partial(self._repeat, self._captured(losses["default"]).replay)
+
+        return pairs()
+
+    def _compiled(self, mode):
+        from torch import _inductor
+        from torch._functorch import config
+
+        def inductor(graph, inputs):  # what `torch.compile(mode=mode)` does, behind a gate
+            run = _inductor.compile(graph, inputs, _inductor.list_mode_options(mode))
+
+            def gated(*args):
+                if not self.may_run:
+                    raise NotYet
+                return run(*args)
+
+            return gated
+
+        config.force_non_lazy_backward_lowering = True
+        loss = torch.compile(self.loss, backend=inductor, fullgraph=True)
+        with contextlib.suppress(NotYet):
+            loss()
+        return loss
+
+    def _step(self, loss):
+        self.optimizer.zero_grad()
+        loss().backward()
+        self.optimizer.step()
+
+    def _captured(self, loss):
+        """Both passes and the update as one CUDA graph, which leaves no Python in a step."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            self._repeat(lambda: self._step(loss), 3)
+        with torch.cuda.graph(graph, stream=stream):
+            self._step(loss)
+        return graph
+
+    def _repeat(self, step, count):
+        for _ in range(count):
+            step()
+        if self.is_gpu:
+            torch.cuda.synchronize()
