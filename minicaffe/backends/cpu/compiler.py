@@ -52,7 +52,7 @@ def routine(function: Callable[..., Any], **options: Any) -> Any:
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A routine that is written into each caller, as one that takes or gives vectors had better be."""
-    return routine(function, inline="always")
+    return routine(function, forceinline=True)
 
 
 @functools.cache

@@ -6,7 +6,9 @@ Fresh pages from the system cost more than most of the kernels that would fill t
 from __future__ import annotations
 
 import bisect
+import contextlib
 import math
+import mmap
 import os
 import threading
 from collections import deque
@@ -15,12 +17,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 SMALLEST = 1 << 15  # below this, malloc already does well
+MAPPED = 1 << 20
+LARGEST_REGION = 1 << 29
 SLACK = 1.5  # a block may be this much larger than the array in it
 PATIENCE = 20_000  # blocks that are not wanted in this many requests go back to the system
 
 
 def aligned(size: int) -> np.ndarray:
     """`size` bytes that start on a cache line."""
+    if size >= MAPPED:  # malloc would keep it from the system once it was freed
+        try:
+            pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise MemoryError(f"Unable to allocate {size / 2**20:,.0f} MiB") from error
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(pages, np.uint8)
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size]
@@ -49,28 +61,22 @@ class _Lease:
 
 
 class Stock:
-    """With a `parent`, it takes its blocks from there for good, and serves small arrays too."""
+    smallest = SMALLEST
 
-    def __init__(self, parent: Stock | None = None) -> None:
-        self.parent, self.smallest = parent, 1 if parent else SMALLEST
+    def __init__(self) -> None:
         self.lock = threading.Lock()
         self.returned: deque[_Block] = deque()
         self.free: list[_Block] = []  # sorted
         self.requests = 0
-        self.held = self.lent = self.most_lent = 0  # bytes
+        self.held = self.lent = self.most_lent = self.dropped = 0  # bytes
 
     def take(self, size: int) -> _Block:
         with self.lock:
             self.requests += 1
-            while self.returned:
-                block = self.returned.popleft()
-                self.lent -= block.size
-                bisect.insort(self.free, block)
+            self._collect()
             index = bisect.bisect_left(self.free, (size,))
             if index < len(self.free) and self.free[index].size <= size * SLACK:
                 size, _, address, memory = self.free.pop(index)
-            elif self.parent:
-                size, _, address, memory = self.parent.give_up(size)
             else:
                 self._make_room(size)
                 memory = aligned(size)
@@ -82,24 +88,73 @@ class Stock:
                 self._keep([block for block in self.free if self.requests + block.recency < PATIENCE])
             return _Block(size, -self.requests, address, memory)
 
-    def give_up(self, size: int) -> _Block:
-        block = self.take(size)
-        with self.lock:
-            self.lent, self.held = self.lent - block.size, self.held - block.size
-        return block
-
     def _make_room(self, size: int) -> None:
-        """When shapes keep changing, drop the stalest blocks, so that the stock stays near the peak need."""
-        excess = self.held + size - SLACK * max(self.most_lent, self.lent + size) - (32 << 20)
-        if excess > 0:
-            by_age = sorted(self.free, key=lambda block: block.recency)
-            while excess > 0 and by_age:
-                excess -= by_age.pop().size
+        """Keep the stock near the peak need: very near, unless that has already cost many fresh pages."""
+        need = max(self.most_lent, self.lent + size)
+        self._drop(self.held + size - need * (SLACK if self.dropped > need else 1) - (32 << 20))
+
+    def shed(self, size: int) -> None:
+        with self.lock:
+            self._collect()
+            self._drop(size)
+
+    def _drop(self, size: float) -> None:
+        """Give that many bytes of the stalest free blocks back to the system."""
+        if size > 0:
+            by_age, before = sorted(self.free, key=lambda block: block.recency), self.held
+            while size > 0 and by_age:
+                size -= by_age.pop().size
             self._keep(sorted(by_age))
+            self.dropped += before - self.held
+
+    def _collect(self) -> None:
+        while self.returned:
+            block = self.returned.popleft()
+            self.lent -= block.size
+            bisect.insort(self.free, block)
 
     def _keep(self, blocks: list[_Block]) -> None:
         self.free = blocks
         self.held = self.lent + sum(block.size for block in blocks)
+
+
+class Arena:
+    """The memory of one recording, which keeps it all. Gaps are split and joined, so little is wasted."""
+
+    smallest = 1
+
+    def __init__(self) -> None:
+        self.returned: deque[_Block] = deque()
+        self._gaps: list[_Block] = []  # sorted
+        self._edges: dict[int, _Block] = {}  # the gaps, by where they start and by where they end
+        self._size = 1 << 16
+
+    def take(self, size: int) -> _Block:
+        while self.returned:
+            self._free(self.returned.popleft())
+        size += -size % 64
+        index = bisect.bisect_left(self._gaps, (size,))
+        if index < len(self._gaps):
+            gap = self._claim(self._gaps[index])
+        else:  # the system lends only the pages that are touched
+            region = aligned(max(size, min(self._size, LARGEST_REGION)))
+            gap, self._size = _Block(len(region), 0, region.ctypes.data, region), self._size + len(region)
+            common.shed(len(region))
+        if gap.size > size:
+            self._free(gap._replace(size=gap.size - size, address=gap.address + size))
+        return gap._replace(size=size)
+
+    def _claim(self, gap: _Block) -> _Block:
+        del self._edges[gap.address], self._edges[gap.address + gap.size]
+        return self._gaps.pop(bisect.bisect_left(self._gaps, gap[:3]))
+
+    def _free(self, block: _Block) -> None:
+        for edge in (block.address, block.address + block.size):
+            if edge in self._edges:
+                gap = self._claim(self._edges[edge])
+                block = gap._replace(size=block.size + gap.size, address=min(block.address, gap.address))
+        self._edges[block.address] = self._edges[block.address + block.size] = block
+        bisect.insort(self._gaps, block)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
@@ -144,7 +199,7 @@ common = Stock()
 
 
 class _Source(threading.local):
-    stock = common
+    stock: Stock | Arena = common
 
 
 source = _Source()

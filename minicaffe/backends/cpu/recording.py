@@ -47,7 +47,7 @@ class Tape:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _using(self, memory.Stock(memory.common)):
+        with _using(self, memory.Arena()):
             yield
         self._kept.append(words := np.array(self._words, np.int64))
         for function, span in self.calls:
@@ -74,7 +74,7 @@ current = _Current()
 
 
 @contextlib.contextmanager
-def _using(tape: Tape | None, stock: memory.Stock) -> Iterator[None]:
+def _using(tape: Tape | None, stock: memory.Stock | memory.Arena) -> Iterator[None]:
     before = current.tape, memory.source.stock
     current.tape, memory.source.stock = tape, stock
     try:

@@ -16,9 +16,9 @@ from minicaffe.backends.cpu.compiler import routine
 from minicaffe.backends.cpu.simd import INT64, LANES, Emitter, emitted
 from minicaffe.backends.cpu.tile import emit_finish
 
-CHUNK = 64  # terms that one mask covers; that many rows of a strip stay in the first-level cache
+CHUNK = 1024 // LANES  # terms that one mask covers; that many rows of a strip stay in the first-level cache
 WIDTH = 4 * LANES  # of a strip
-DENSEST = 0.65  # the share of terms at which skipping still gains
+DENSEST = 0.65 if CHUNK == 64 else 0.55  # the share of terms at which skipping still gains
 FEWEST_ROWS = 12  # that share each fetch of a strip
 SAMPLE = 64
 

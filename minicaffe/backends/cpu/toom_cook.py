@@ -95,12 +95,18 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
     planes: (the first, the step to the next, the step to the next tile's)
     finish: (bias, a ReLU's slope or 1), for OUTPUT
     """
-    matrix = matrix_for(role.literal_value, m.literal_value, r.literal_value)
-    to_image = role.literal_value in TO_IMAGE
-    rows, columns = matrix.shape
 
     def emit(e: Emitter) -> None:
-        b = e.builder
+        if isinstance(role, types.Literal):
+            emit_role(e, role.literal_value)
+            return
+        for each in range(INPUT_GRAD):  # one kernel compiles much sooner than five
+            with e.builder.if_then(e.builder.icmp_signed("==", e.integer(0), INT64(each))):
+                emit_role(e, each)
+
+    def emit_role(e: Emitter, role: int) -> None:
+        b, matrix, to_image = e.builder, matrix_for(role, m.literal_value, r.literal_value), role in TO_IMAGE
+        rows, columns = matrix.shape
         (image, places, channels), (first, step, tile_step), (bias, slope) = (
             cgutils.unpack_tuple(b, value) for value in e.values[3:]
         )
@@ -135,11 +141,11 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
                     b.load(b.gep(half_done, [index(loop.index, columns, INT64(i))])) for i in range(columns)
                 ]
                 for i, value in enumerate(_emit_product(e, matrix, line)):
-                    if role.literal_value == OUTPUT:
+                    if role == OUTPUT:
                         leak = e.splat(e.context.cast(b, slope, types.float64, pixels[0].dtype), LINE)
                         value = emit_rectify(e, b.fadd(value, e.load(b.gep(bias, [c]), LINE)), leak)
                     target = address(index(INT64(i), rows, loop.index), to_image)
-                    if role.literal_value == INPUT_GRAD:
+                    if role == INPUT_GRAD:
                         old = e.load(target, LINE)
                         value = b.select(e.first_lanes(b.sub(lead, c), LINE), old, b.fadd(old, value))
                     e.store(target, value)

@@ -68,8 +68,8 @@ def _updater(rule: int, l1: bool) -> Any:
                     rows[r], sum_rows[r] = min(i + r, height - 1) * depth, r * (span + 16)
                 # The weights and the history are on their way while the gradient is summed.
                 ahead, end, done = i * width + left, i * width + left + wide, 0
-                if depth and sparse.pays(a, rows, many, depths, depth):
-                    sparse.mark(masks, a, rows, many, depth)
+                if depth and sparse.pays(at(a, 0), rows, many, depths, depth):
+                    sparse.mark(masks, at(a, 0), rows, many, depth)
                     done = wide - wide % sparse.WIDTH
                 for j in range(0, done, sparse.WIDTH):
                     sparse.strip(

@@ -44,11 +44,11 @@ SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read ag
 
 
 @functools.cache
-def _transformer(role: int, m: int, r: int) -> Any:
+def _transformer(m: int, r: int) -> Any:
     def stage(
         queue: int, image: Any, planes: Any, bias: Any, geometry: Any, sizes: Any, slope: float
     ) -> None:
-        first, count, each, tile_step, step = sizes
+        role, first, count, each, tile_step, step = sizes
         places, outside = table(64), workspace(queue, image)
         for c in range(geometry[2]):
             outside[c] = 0
@@ -58,7 +58,7 @@ def _transformer(role: int, m: int, r: int) -> Any:
                 pixels, start = (at(image, 0), places, geometry[2]), at(planes, t * tile_step)
                 transform(role, m, r, pixels, (start, step, tile_step), (at(bias, 0), slope))
 
-    stage.__qualname__ = f"stage_{role}_{m}_{r}"  # Numba names symbols and cache files by it
+    stage.__qualname__ = f"stage_{m}_{r}"  # Numba names symbols and cache files by it
     return kernel(stage)
 
 
@@ -188,7 +188,7 @@ class _Tiling(NamedTuple):
             planes = self.buffer(count, channels, image.dtype, LINE * (channels >= 256))
         each = threads.rows_per_task(count, self.planes * channels)
         steps = (planes.strides[2] // planes.itemsize, planes.strides[1] // planes.itemsize)
-        where = (self.geometry(role, image, pad, flip), (tiles.start, count, each, *steps))
+        where = (self.geometry(role, image, pad, flip), (role, tiles.start, count, each, *steps))
         arguments = (
             pixels,
             head(planes),
@@ -196,7 +196,7 @@ class _Tiling(NamedTuple):
             *where,
             1.0 if slope is None else slope,
         )
-        threads.run(_transformer(role, self.m, self.r), -(-count // each), *arguments, room=channels)
+        threads.run(_transformer(self.m, self.r), -(-count // each), *arguments, room=channels)
         return planes
 
 
