@@ -187,6 +187,53 @@ def cifar():
     return n.classifier(n.pool(n.conv(x, 64, 5), 3, 2, method="AVE"), (64,), 10, dropout=False)
 
 
+def mobilenet2():
+    n, width = Draft(3, 224, 224), 32
+    x = n.conv("data", width, 3, 2, norm=True)
+    for outputs, count, stride in (
+        (16, 1, 1),
+        (24, 2, 2),
+        (32, 3, 2),
+        (64, 4, 2),
+        (96, 3, 1),
+        (160, 3, 2),
+        (320, 1, 1),
+    ):
+        for unit in range(count):
+            wide = width if outputs == 16 else 6 * width
+            y = x if outputs == 16 else n.conv(x, wide, 1, norm=True)
+            y = n.conv(y, wide, 3, 1 if unit else stride, group=wide, norm=True)
+            y = n.conv(y, outputs, 1, norm=True, relu=False)
+            x, width = n.add("Eltwise", x, y) if unit else y, outputs
+    return n.pooled_classifier(n.conv(x, 1280, 1, norm=True))
+
+
+def resnext26():
+    n = Draft(3, 224, 224)
+    x = n.pool(n.conv("data", 64, 7, 2, norm=True), 3, 2)
+    for width in 128, 256, 512, 1024:
+        for unit in range(2):
+            stride = 2 if width > 128 and not unit else 1
+            y = n.conv(n.conv(x, width, 1, norm=True), width, 3, stride, group=32, norm=True)
+            y = n.conv(y, 2 * width, 1, norm=True, relu=False)
+            x = n.relu(
+                n.add("Eltwise", x if unit else n.conv(x, 2 * width, 1, stride, norm=True, relu=False), y)
+            )
+    return n.pooled_classifier(x)
+
+
+def nin():
+    n, x = Draft(3, 32, 32), "data"
+    for kernel, middle, last in (5, 160, 96), (5, 192, 192):
+        x = n.conv(n.conv(n.conv(x, 192, kernel), middle, 1), last, 1)
+        x = n.add("Dropout", n.pool(x, 3, 2), in_place=True)
+    return n.pooled_classifier(n.conv(n.conv(x, 192, 3), 192, 1), 10)
+
+
+def mlp():
+    return Draft(784).classifier("data", (300, 100), 10, dropout=False)
+
+
 # Each net, and the batch size that it trains at.
 NETS = {
     "head": (head, 64),
@@ -199,4 +246,8 @@ NETS = {
     "squeezenet": (squeezenet, 16),
     "resnet20": (resnet20, 128),
     "cifar": (cifar, 100),
+    "mobilenet2": (mobilenet2, 16),
+    "resnext26": (resnext26, 8),
+    "nin": (nin, 32),
+    "mlp": (mlp, 100),
 }
