@@ -66,6 +66,12 @@ def test_depthwise_convolution(seed):
     check_convolution(rng, 2, 1, 1, *draw(rng, 2, 70, 1), *random_window(rng, 2))
 
 
+@seeds
+def test_convolution_in_narrow_groups(seed):
+    rng = np.random.default_rng(seed)
+    check_convolution(rng, 2, *draw(rng, 1, 5, 2), *draw(rng, 2, 24, 1), *random_window(rng, 1 + seed % 2))
+
+
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("r, m", [(r, m) for r, tiles in convolution.TILES.items() for m in tiles])
 def test_winograd(r, m, seed, monkeypatch):

@@ -135,6 +135,7 @@ def test_a_meddling_script(name, habit, seed, monkeypatch):
         (24, conv(40, 7, "stride: 2 pad: 3")),
         (19, conv(19, 3, "stride: 2 group: 19")),
         (40, conv(33, 1, "stride: 2")),
+        (32, conv(32, 3, "group: 8")),
         (5, conv(3, 3, "dilation: 2")),
     ],
     ids=lambda value: "" if isinstance(value, int) else value.split("weight")[0][20:],

@@ -8,7 +8,17 @@ import math
 import numpy as np
 
 from minicaffe.backends.cpu import direct, memory, windows, winograd
-from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, padded, pixels
+from minicaffe.backends.cpu.simd import LANES
+from minicaffe.backends.cpu.strided import (
+    channels_first,
+    channels_last,
+    contiguous,
+    copied,
+    copy,
+    padded,
+    pixels,
+    zeros,
+)
 from minicaffe.backends.cpu.tile import ROWS
 from minicaffe.backends.cpu.toom_cook import LINE
 from minicaffe.backends.ops import Cache, Shape, Window
@@ -90,6 +100,30 @@ def _by_group(weights: np.ndarray, groups: int) -> np.ndarray:
     return split.transpose(0, *range(3, split.ndim), 2, 1)
 
 
+@functools.lru_cache(maxsize=1024)
+def _sharers(groups: int, inputs: int, outputs: int) -> int:
+    """How many narrow groups to treat as one that fills a vector, with zeros between their weights."""
+    counts = (n for n in range(1, LANES + 1) if groups % n == 0 and n * max(inputs, outputs) <= LANES)
+    return max(counts, default=1) if inputs * outputs > 1 else 1
+
+
+def _own_weights(joined: np.ndarray, groups: int, sharers: int) -> np.ndarray:
+    """A writable view of each group's own part of contiguous `joined` weights."""
+    split = joined.reshape(groups // sharers, sharers, len(joined) // groups, sharers, -1)
+    return np.einsum("gsosi->gsoi", split)
+
+
+def _joined(weights: np.ndarray, groups: int, cache: Cache) -> tuple[np.ndarray, int]:
+    outputs, inputs, *kernel = weights.shape
+    if (sharers := _sharers(groups, inputs, outputs // groups)) == 1:
+        return weights, groups
+    if "joined" not in cache:
+        cache["joined"] = zeros((outputs, sharers * inputs, *kernel), weights.dtype)
+        own = _own_weights(cache["joined"], groups, sharers)
+        copy(own, contiguous(weights).reshape(own.shape))
+    return cache["joined"], groups // sharers
+
+
 def _is_depthwise(inputs: int, outputs: int, window: Window, groups: int) -> bool:
     return inputs == outputs == 1 and len(window.kernel) == 2 and groups > 1
 
@@ -110,6 +144,7 @@ def forward(
     bias: np.ndarray | None,
     slope: float | None,
 ) -> np.ndarray:
+    weights, groups = _joined(weights, groups, cache)
     size, w, x = window.positions(x.shape[2:]), _by_group(weights, groups), channels_last(x)
     inputs, outputs = w.shape[-2:]
     if not len(x):
@@ -131,6 +166,7 @@ def forward(
 def input_grad(
     dy: np.ndarray, weights: np.ndarray, size: Shape, window: Window, groups: int, cache: Cache
 ) -> np.ndarray:
+    weights, groups = _joined(weights, groups, cache)
     w, dy = _by_group(weights, groups), pixels(dy)
     inputs, outputs = w.shape[-2:]
     if not len(dy):
@@ -158,6 +194,13 @@ def input_grad(
 
 
 def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> np.ndarray:
+    if (sharers := _sharers(groups, x.shape[1] // groups, dy.shape[1] // groups)) > 1:
+        own = _own_weights(_weight_grad(x, dy, window, groups // sharers), groups, sharers)
+        return copied(own).reshape(dy.shape[1], -1, *window.kernel)
+    return _weight_grad(x, dy, window, groups)
+
+
+def _weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> np.ndarray:
     x, dy = channels_last(x), pixels(dy)
     size, inputs, outputs = dy.shape[1:-1], x.shape[-1] // groups, dy.shape[-1] // groups
     shape = (groups * outputs, inputs, *window.kernel)
