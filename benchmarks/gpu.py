@@ -4,7 +4,7 @@ python benchmarks/gpu.py --python TORCH/bin/python
 python benchmarks/gpu.py alexnet:128 --precision bfloat16
 
 Every case compiles at once, in processes of its own. Then they take turns, each alone on the GPU.
-All the default cases together need a card of 80 GB. On a smaller one, name fewer at a time.
+They share its memory until then, so on a small card name fewer at a time.
 """
 
 import argparse
