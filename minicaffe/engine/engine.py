@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Iterator
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minicaffe import backends, seeds
-from minicaffe.backends.ops import Array
+from minicaffe.backends.ops import Array, Ops
 from minicaffe.blob import Blob
 from minicaffe.engine.fusion import MISSING, Chain, Normalized, Step, nodes_of
 from minicaffe.engine.stepper import Record, Stepper, as_list
@@ -49,6 +50,15 @@ class Engine(Stepper):
         from minicaffe.engine.compiled import Passes  # it imports JAX
 
         return Passes(self)
+
+    def twin(self, ops: Ops) -> Engine:
+        """An engine on `ops` that starts where this one is. It shares only the blobs with it."""
+        twin = copy.copy(self)
+        twin.ops, twin._repeaters, twin._repeating = ops, {}, None
+        twin.counts, twin.writers, twin.states = list(self.counts), list(self.writers), list(self.states)
+        twin._records = [record and copy.copy(record) for record in self._records]
+        twin._caches = {step: (versions, dict(cache)) for step, (versions, cache) in self._caches.items()}
+        return twin
 
     def resume(self, seed: int, origins: list[int], counts: list[int], states: list[Any]) -> None:
         self.break_routine()
@@ -107,11 +117,11 @@ class Engine(Stepper):
                     pending.append(self.graph.nodes[source])
         values: dict[Version, Array] = {}
         for node in (self.graph.nodes[index] for index in sorted(wanted)):
-            old, params = self._records[node.index], self._params(node)
+            old = self._records[node.index]
             if node.layer.on_host:
                 tops = old.tops if old else ()
             else:
-                pairs = zip(node.sources, node.bottom_ids)
+                params, pairs = self._params(node), zip(node.sources, node.bottom_ids)
                 bottoms = [
                     values[v] if v in values else self.blobs[b].data_slot.get(self.ops) for v, b in pairs
                 ]
@@ -278,5 +288,5 @@ class Engine(Stepper):
         for node in self.graph.nodes:
             for index, needed in zip(node.bottom_ids, node.needs):
                 slot = self.blobs[index].diff_slot
-                if needed and not slot.fill and not slot.is_watched:
+                if needed and index not in self.outputs and not slot.is_watched:
                     slot.clear()

@@ -1,9 +1,8 @@
-"""Whole passes on the CPU, as routines. Host layers run as usual, between them."""
+"""Whole passes on the CPU, as routines. Layers that are not pure run as usual, between them."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import itertools
@@ -34,12 +33,12 @@ class _OnDemand(dict[int, Any]):
         return self.setdefault(index, self.make(index))
 
 
-def _is_hosted(step: Step) -> bool:
-    return nodes_of(step)[0].layer.on_host
+def _runs_alone(step: Step) -> bool:
+    return not nodes_of(step)[0].layer.is_pure
 
 
 class _Stretch:
-    """Consecutive steps, none of a host layer. In `training`, their backward pass goes with them."""
+    """Consecutive steps, all of pure layers. In `training`, their backward pass goes with them."""
 
     def __init__(self, engine: Engine, steps: Sequence[Step], training: bool, freed: Collection[int]) -> None:
         self.steps, self.training, self.freed = steps, training, freed
@@ -88,11 +87,12 @@ class _Stretch:
 
     def backward(self, engine: Engine) -> bool:
         """Follow the routine with its backward pass, unless a caller has changed what that depends on."""
-        routine, twin = self.habit.routine, self.twin
-        if not (routine and twin and routine.is_intact(self._loss_diffs)):
+        routine, forward_twin = self.habit.routine, self.twin
+        if not (routine and forward_twin and routine.is_intact(self._loss_diffs)):
             return False
 
         def work(back: Routine) -> None:
+            twin = forward_twin.twin(back.ops)
             for index in self.indices:
                 node = engine.graph.nodes[index]
                 pairs = [(twin.blobs[i], engine.blobs[i]) for i in node.bottom_ids + node.top_ids]
@@ -112,14 +112,6 @@ class _Stretch:
         return False
 
     def _record(self, engine: Engine) -> Routine:
-        twin = copy.copy(engine)
-        twin.counts, twin.writers, twin.states = (
-            list(engine.counts),
-            list(engine.writers),
-            list(engine.states),
-        )
-        twin._records, twin._caches = list(engine._records), {}
-        twin._repeaters, twin._repeating = {}, None
         updated = {
             engine.params[index][place].data_slot
             for index in self.indices
@@ -131,10 +123,9 @@ class _Stretch:
             versions = [-1 if slot.is_lent else slot.version for slot in slots]
             if slots and updated.isdisjoint(slots) and engine._caches.get(step, [None])[0] != versions:
                 raise Outdated  # the weights must stand still, or the routine would pack them every time
-            for key in {step, *nodes_of(step)}.intersection(engine._caches):
-                twin._caches[key] = engine._caches[key][0], dict(engine._caches[key][1])
         states = {i: [np.array(x) for x in engine.states[i]] for i in self.indices if engine.states[i]}
         self._make_room(engine)
+        twin: Any = engine.twin(engine.ops)
 
         def work(routine: Routine) -> Array | float:
             def param(real: Blob) -> Blob:
@@ -142,23 +133,28 @@ class _Stretch:
                 return routine.blob(real, way)
 
             twin.ops = routine.ops
-            twin.blobs = _OnDemand(lambda index: routine.blob(engine.blobs[index]))  # type: ignore[assignment]
-            twin.params = _OnDemand(lambda index: list(map(param, engine.params[index])))  # type: ignore[assignment]
+            twin.blobs = _OnDemand(lambda index: routine.blob(engine.blobs[index]))
+            twin.params = _OnDemand(lambda index: list(map(param, engine.params[index])))
+            if self.training:
+                twin._caches = {}
             for index, arrays in states.items():
                 twin.states[index] = list(map(routine.variable, arrays))
+            for node, record in zip(engine.graph.nodes, twin._records) if engine.is_self_contained else ():
+                if record and record.tops:  # a batch that layers will overwrite, and backward may want
+                    record.tops = [twin.blobs[index].data_slot.get(twin.ops) for index in node.top_ids]
             loss = self.work(twin)
             if any(x.shape != y.shape for i in states for x, y in zip(states[i], twin.states[i])):
                 raise Outdated
-            twin.blobs, twin.params = dict(twin.blobs), dict(twin.params)  # type: ignore[assignment, arg-type]
+            twin.blobs, twin.params = dict(twin.blobs), dict(twin.params)
             return loss
 
         routine = Routine(engine.ops, work)
-        self.twin, engine.writers = None if self.training else twin, twin.writers
+        self.twin = twin if engine.is_self_contained and not self.training else None
         self.states = {index: (arrays, plain(twin.states[index])) for index, arrays in states.items()}
+        engine.writers = twin.writers
         for index in self.indices:  # enough to run the node again, should anything want what it saved
-            if record := twin._records[index]:
-                run = dataclasses.replace(record.run, ops=engine.ops, state=None)
-                engine._records[index] = Record(run, states.get(index), [])
+            run = dataclasses.replace(twin._records[index].run, ops=engine.ops, state=None)
+            engine._records[index] = Record(run, states.get(index), [])
         return routine
 
     def _make_room(self, engine: Engine) -> None:
@@ -183,12 +179,12 @@ class Repeater:
     def __init__(self, engine: Engine, training: bool, freed: Collection[int]) -> None:
         steps = list(engine.forward_steps(0, len(engine.graph.nodes) - 1))
         if engine.is_self_contained:
-            steps.sort(key=lambda step: not _is_hosted(step))
+            steps.sort(key=lambda step: not _runs_alone(step))
         self._parts: list[Node | _Stretch] = []
-        for hosted, group in itertools.groupby(steps, _is_hosted):
+        for alone, group in itertools.groupby(steps, _runs_alone):
             run = list(group)
             self._parts += (
-                [nodes_of(step)[0] for step in run] if hosted else [_Stretch(engine, run, training, freed)]
+                [nodes_of(step)[0] for step in run] if alone else [_Stretch(engine, run, training, freed)]
             )
         self._stretches = [part for part in self._parts if isinstance(part, _Stretch)]
         # After its first pass an Input layer has nothing to do, unless its blobs are overwritten or weighed.
@@ -218,7 +214,7 @@ class Repeater:
         if engine.is_self_contained and self._stretches and self._stretches[0].backward(engine):
             return True
         for stretch in self._stretches:
-            if stretch.habit.routine:
+            if stretch.habit.routine or not engine.is_self_contained:
                 stretch.drop()
         return False
 

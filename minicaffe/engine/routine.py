@@ -39,7 +39,7 @@ class _StandIn(Slot):
         self.real, self.way, self.found_blank = real, way, False
         self.entered: list[Array] = []  # the array that was read
         if not real.is_blank:
-            self.defer(ops, functools.partial(_enter, real, way, real_ops, self.entered), real.shape)
+            self.defer(ops, functools.partial(_read, real, way, real_ops, self.entered), real.shape)
         self.version = self.first_version = real.version  # so that caches stay valid
 
     @property
@@ -68,7 +68,7 @@ class _StandIn(Slot):
         return value, real.clear if value is None else functools.partial(real.refresh, ops, value, self.shape)
 
 
-def _enter(real: Slot, way: int, ops: Ops, entered: list[Array]) -> Array:
+def _read(real: Slot, way: int, ops: Ops, entered: list[Array]) -> Array:
     with paused():
         array = real.peek() if way == COPIED else real.get(ops, evaluated=False)
     if way == COPIED:
@@ -87,10 +87,16 @@ class Routine:
         self._plays = cast(NotedOps, self.ops).plays
         self._stand_ins: dict[Slot, _StandIn] = {}
         self._tape, self._carrying = Tape(), Tape()
-        with self._tape.recording():
-            self.result = plain(work(self))
+        try:
+            with self._tape.recording():
+                self.result = plain(work(self))
+        except BaseException:
+            for each in self._stand_ins.values():
+                if each.way == PINNED and each.entered:  # it may have been changed where it lies
+                    each.real.set(ops, each.entered[0])
+            raise
         stand_ins, self._stand_ins = list(self._stand_ins.values()), {}
-        self._blanks = [each.real for each in stand_ins if each.found_blank]
+        self._blanks = [(each.real, each.real.shape) for each in stand_ins if each.found_blank]
         self._entries = [(each.real, each.way, each.entered[0]) for each in stand_ins if each.entered]
         self._inputs = [slot for slot, _, _ in self._entries]
         outputs = {each.real: each.publisher(ops) for each in stand_ins if each.is_written}
@@ -155,8 +161,8 @@ class Routine:
                 slot.shape != entry.shape if way == COPIED else slot.get(self._real_ops, False) is not entry
             ):
                 raise Outdated
-        for slot in self._blanks:
-            if not slot.is_blank:
+        for slot, shape in self._blanks:
+            if not slot.is_blank or slot.shape != shape:
                 raise Outdated
         if self._carried:
             threads.play(self._carrying)
@@ -168,18 +174,22 @@ class Routine:
         try:
             threads.play(self._tape)
         except BaseException:
-            self._publish()  # whoever has derived something from these slots must learn of the change
-            for slot, entry in self._carried:
-                slot.set(self._real_ops, entry)
+            self._abandon()
             raise
         self._publish()
         return self.result
+
+    def _abandon(self) -> None:
+        """After half a playback, the outputs' arrays may hold anything. Those that it read are sound."""
+        entries = {slot: entry for slot, _, entry in self._entries}
+        for slot in self._outputs:
+            slot.set(self._real_ops, entries[slot]) if slot in entries else slot.clear()
 
 
 class Habit:
     """Decides when work is done as usual, when it is recorded, and when it is played back."""
 
-    PAYS_OFF = 8  # playbacks
+    PAYS_OFF = 16  # playbacks
 
     def __init__(self) -> None:
         self.routine: Routine | None = None

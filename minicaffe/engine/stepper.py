@@ -55,10 +55,19 @@ class Stepper:
         for node in nodes:  # the tops of a Split that works in place cannot show its bottom
             if node.type == "Split" and node.bottom_ids[0] in node.top_ids:
                 self._overwritten.update(node.top_ids)
-        # Host layers only bring data, so that the rest of a pass can be run again or played back as one.
-        self.is_self_contained = not any(
-            node.layer.on_host
-            and (node.bottoms or node.params or (node.type == "Python" and node.runs_backward))
+        self.outputs = {  # blobs whose last value nobody reads, so that their diffs come from outside
+            blob
+            for node in nodes
+            for place, blob in enumerate(node.top_ids)
+            if (node.index, place) not in graph.read
+        }
+        # Other layers only bring data, so that the pure ones can be run again or played back as one.
+        self.is_self_contained = all(
+            node.layer.is_pure
+            or (
+                node.layer.on_host
+                and not (node.bottoms or node.params or (node.type == "Python" and node.runs_backward))
+            )
             for node in nodes
         )
         self.blobs = self._make_blobs()

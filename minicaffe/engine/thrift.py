@@ -68,10 +68,10 @@ class Thrift:
     def __init__(self, engine: Engine) -> None:
         graph, self._engine = engine.graph, engine
         self._possible = sum(math.prod(shape or ()) for shape in graph.shapes.values()) >= WORTHWHILE
-        tops = [(node, place, index) for node in graph.nodes for place, index in enumerate(node.top_ids)]
-        outputs = {index for node, place, index in tops if (node.index, place) not in graph.read}
-        self._inner = frozenset(index for node in graph.nodes for index in node.bottom_ids) - outputs
-        self._freed = self._inner - {index for node, _, index in tops if node.layer.on_host}
+        self._inner = frozenset(index for node in graph.nodes for index in node.bottom_ids) - engine.outputs
+        self._freed = self._inner - {
+            index for node in graph.nodes if node.layer.on_host for index in node.top_ids
+        }
         self._past: _PastStep | None = None
         self._guarded: list[Slot] = []
 

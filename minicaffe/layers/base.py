@@ -83,6 +83,11 @@ class Layer:
         self.warnings: list[CaffeError] = []
         self.setup()
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether it is known to compute from its inputs and its key alone, as a user's class may not."""
+        return not self.on_host and type(self).__module__.startswith(f"{__package__}.")
+
     def setup(self) -> None:
         """Read and check `self.spec`."""
 

@@ -32,8 +32,7 @@ class RepeatedUpdates:
 
     def _work(self, routine: Routine) -> Array | None:
         twin = copy.copy(self._optimizer)
-        twin.engine = copy.copy(twin.engine)
-        twin.engine.ops = routine.ops
+        twin.engine = twin.engine.twin(routine.ops)
         twin.learnable = [(node, i, routine.blob(blob, PINNED, PINNED)) for node, i, blob in twin.learnable]
         twin.history = [routine.slot(slot, PINNED) for slot in twin.history]
         return twin.apply(routine.variable(self._rate))

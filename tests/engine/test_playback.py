@@ -1,15 +1,19 @@
 """Whatever a script does between passes, playing them back changes no bit."""
 
 import itertools
+import random
 
 import numpy as np
 import pytest
 import sketch
-from sketch import FILLERS, MIXED, conv, dense, shaped
+from random_nets import RandomNet
+from sketch import FILLERS, MIXED, SCALE, conv, dense, shaped
 
 import minicaffe
 from minicaffe import CaffeError
+from minicaffe.backends.cpu import memory
 from minicaffe.engine import routine, thrift
+from minicaffe.formats.prototxt import parse_net, parse_solver
 from minicaffe.layers.base import Layer
 
 RECURRENT = f"""
@@ -27,6 +31,15 @@ SHARED = f"""
     c InnerProduct b > c {dense(300)}
     fc InnerProduct c > fc {dense(2)}
     loss SoftmaxWithLoss fc,label > loss loss_weight: 2"""
+ON_DATA = f"""
+    in Input > x,label {shaped((4, 3, 5, 5), (4,))}
+    n BatchNorm x > x
+    s Scale x > x {SCALE}
+    c Convolution x > c {conv(4, 3)}
+    cs Scale c > c {SCALE}
+    r ReLU c > c
+    fc InnerProduct c > fc {dense(2)}
+    loss SoftmaxWithLoss fc,label > loss"""
 HOSTED = f"""
     in Input > x,label {shaped((4, 6), (4,))}
     a InnerProduct x > a {dense(5)}
@@ -91,11 +104,11 @@ def meddle(solver, rng, views, seen):
             view *= 0.5
 
 
-NETS = {"mixed": MIXED, "recurrent": RECURRENT, "shared": SHARED, "hosted": HOSTED}
+NETS = {"mixed": MIXED, "recurrent": RECURRENT, "shared": SHARED, "on data": ON_DATA, "hosted": HOSTED}
 HABITS = ["step", "frugal step", "forward", "forward and backward"]
 
 
-@pytest.mark.parametrize("name, habit", [*itertools.product(list(NETS)[:3], HABITS), ("hosted", "forward")])
+@pytest.mark.parametrize("name, habit", [*itertools.product(list(NETS)[:-1], HABITS), ("hosted", "forward")])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_meddling_script(name, habit, seed, monkeypatch):
     monkeypatch.setattr(routine.Habit, "PAYS_OFF", 0)
@@ -158,6 +171,51 @@ def test_training_with_each_algorithm(kind, channels, settings, monkeypatch):
     assert_same_bits(script, monkeypatch)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_random_nets(seed, monkeypatch):
+    draft = RandomNet(random.Random(seed))
+    text = draft.text(True)
+    monkeypatch.setattr(thrift, "WORTHWHILE", seed % 4 << 24)
+
+    def script():
+        rng, seen = np.random.default_rng(seed), []
+        settings = parse_solver(f'net: "-" random_seed: 1 base_lr: 0.001 {SOLVERS[seed % 3]}')
+        solver = None if seed % 2 else minicaffe.Solver(settings, parse_net(text))
+        net = solver.net if solver else minicaffe.Net(parse_net(text), draft.phase, seed=1)
+        for blob in (blob for own in net.params.values() for blob in own):
+            blob.data[...] = rng.uniform(0.1, 0.5, blob.shape)
+        for _ in range(5):
+            for name, classes in draft.classes.items():
+                shape = draft.shapes[name]
+                net.blobs[name].data[...] = (
+                    rng.integers(classes, size=shape) if classes else rng.normal(size=shape)
+                )
+            for name in net.outputs:
+                net.blobs[name].diff[...] = rng.normal(size=net.blobs[name].shape)
+            solver.step(1) if solver else (net.forward(), net.backward())
+            seen += [net.blobs[name].data_slot.copy() for name in net.outputs]
+        return seen + everything(net)
+
+    found = script()
+    sketch.forbid_playback(monkeypatch)
+    np.testing.assert_equal(found, script())
+
+
+def test_backward_through_folded_chains_after_a_warm_up(monkeypatch):
+    def script():
+        net, seen = sketch.net(ON_DATA), []
+        net.params["n"][1].data[...] = net.params["n"][2].data[...] = 1
+        net.forward()
+        for turn in range(5):
+            sketch.feed(net, turn)
+            net.forward()
+            net.backward()
+            seen += everything(net)
+        return seen
+
+    assert_same_bits(script, monkeypatch)
+
+
 def test_a_bad_label_in_playback_names_its_layer_and_changes_nothing(monkeypatch):
     def script():
         solver = sketch.solver(SHARED)
@@ -185,25 +243,45 @@ def test_divergence_in_playback_names_its_layer_and_spares_the_weights():
     np.testing.assert_array_equal(solver.net.params["fc"][0].data, before)
 
 
-PEEKS = {
-    "asarray": lambda x: np.asarray(x) * 2,
-    "branch": lambda x: x * 2 if x.sum() > 0 else x * 3,
-    "float": lambda x: x * float(x.max()),
-    "item": lambda x: x * x.max().item(),
-    "mask": lambda x: x * x[x > 0].size,
-    "index": lambda x: np.arange(2, dtype=x.dtype)[(x > 0).astype(int)],
-    "in place": lambda x: np.add(y := x + 1, x, out=y),
-    "fresh": lambda x: np.add(x, 1, out=np.zeros_like(x)),
-}
+def test_a_users_layer_runs_in_every_pass():
+    calls = itertools.count(1)
 
-
-@pytest.mark.parametrize("name", PEEKS)
-def test_a_layer_that_looks_at_values_from_python_still_sees_each_batch(name):
-    @minicaffe.register(f"Peek_{name.replace(' ', '_')}")
-    class Peek(Layer):
+    @minicaffe.register("Counting")
+    class Counting(Layer):
         def forward(self, run, x):
-            return PEEKS[name](x), None
+            return x * next(calls), None
 
-    net = sketch.net(f"in Input > x {shaped((2, 3))}\n p Peek_{name.replace(' ', '_')} x > y")
-    for x in np.random.default_rng(0).normal(size=(8, 2, 3)).astype(np.float32):
-        np.testing.assert_array_equal(net.forward(x=x)["y"], PEEKS[name](x))
+    net = sketch.net(f"in Input > x {shaped((1,))}\n c Counting x > c\n r ReLU c > y")
+    assert [net.forward(x=[2])["y"].item() for _ in range(5)] == [2, 4, 6, 8, 10]
+    assert sketch.is_played_back(net)
+
+
+def test_an_input_that_was_never_filled_may_be_reshaped():
+    net = sketch.net(f"in Input > x {shaped((1, 3))}\n fc InnerProduct x > y {dense(2)}")
+    for batch in (2, 4, 8, 16):
+        net.blobs["x"].reshape(batch, 3)
+        assert net.forward()["y"].shape == (batch, 2)
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_a_step_uses_the_diff_that_a_script_gave_an_output(held):
+    layers = f"in Input > x {shaped((1, 1))}\n fc InnerProduct x > y {dense(1)}\n d Power y > y"
+    solver = sketch.solver(layers, 'base_lr: 1 lr_policy: "fixed"')
+    net = solver.net
+    views = [net.blobs["y"].diff] if held else []
+    for given in range(1, 6):
+        net.blobs["x"].data[...], net.blobs["y"].diff[...] = 2, given
+        solver.step(1)
+        assert net.params["fc"][0].diff.item() == 2 * given
+        assert all(view.item() == given for view in views)
+
+
+def test_an_arena_never_joins_two_regions_that_touch(monkeypatch):
+    pages, starts = np.empty(1 << 17, np.uint8), itertools.count(0, 1 << 16)
+    monkeypatch.setattr(memory, "aligned", lambda size: pages[next(starts) :][:size])
+    arena = memory.Arena()
+    monkeypatch.setattr(arena, "_size", 1 << 15)
+    arena.returned.extend([arena.take(1 << 16), arena.take(1 << 16)])
+    monkeypatch.undo()
+    block = arena.take(1 << 17)
+    assert block.memory.nbytes >= block.size

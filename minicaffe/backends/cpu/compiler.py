@@ -45,14 +45,14 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def routine(function: Callable[..., Any], **options: Any) -> Any:
+def subroutine(function: Callable[..., Any], **options: Any) -> Any:
     """Let kernels call `function`."""
     return register_jitable(**_OPTIONS, **options)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """A routine that is written into each caller, as one that takes or gives vectors had better be."""
-    return routine(function, forceinline=True)
+    """A subroutine that is written into each caller, as one that takes or gives vectors had better be."""
+    return subroutine(function, forceinline=True)
 
 
 @functools.cache

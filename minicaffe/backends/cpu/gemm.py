@@ -13,7 +13,7 @@ import numpy as np
 
 from minicaffe.backends import thread_count
 from minicaffe.backends.cpu import memory, sparse, threads
-from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.compiler import kernel, subroutine
 from minicaffe.backends.cpu.pointwise import add_up
 from minicaffe.backends.cpu.simd import LANES, at, move, prefetch, table
 from minicaffe.backends.cpu.strided import (
@@ -74,7 +74,7 @@ def pack(b: Matrices) -> Panels:
     return Panels(out.reshape(*out.shape[: lead + 1], -1, LANES))
 
 
-@routine
+@subroutine
 def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: Any, width: int) -> None:
     """Copy a block into strips that are `pitch` columns wide, with a spare row after each."""
     steps, whole = table(MOST_DEPTH), table(MOST_COLUMNS)
@@ -99,7 +99,7 @@ def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: An
                         move(at(strip, k * STRIP), at(start, rows[k]), STRIP)
 
 
-@routine
+@subroutine
 def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: int) -> None:
     """One block of the product, from column `first` on. Meanwhile it fetches the two `coming` runs."""
     (c, c_rows, height, width), (a, a_rows, depths, depth), (panels, step) = result, left, right
@@ -122,7 +122,7 @@ def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: 
             )
 
 
-@routine
+@subroutine
 def _sparse(result: Any, left: Any, right: Any, finish: Any, coming: Any, room: Any) -> None:
     """The same, for the block's whole strips. Each row of `left` must be consecutive in memory."""
     (c, c_rows, height, width), (a, a_rows, _, depth), (panels, step) = result, left, right

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from minicaffe.backends.cpu.compiler import inlined, kernel, routine
+from minicaffe.backends.cpu.compiler import inlined, kernel, subroutine
 from minicaffe.backends.cpu.simd import (
     INT32,
     LANES,
@@ -65,7 +65,7 @@ def _exp(x: Any) -> Any:
     )
 
 
-@routine
+@subroutine
 def _apply(code: int, to: Any, left: Any, right: Any, length: int) -> None:
     for j in range(0, length, LANES):
         a, b = load(left, j, length - j), load(right, j, length - j)
@@ -98,7 +98,7 @@ def _apply(code: int, to: Any, left: Any, right: Any, length: int) -> None:
         store(to, j, length - j, value)
 
 
-@routine
+@subroutine
 def _fill(to: Any, value: Any, length: int) -> None:
     for j in range(0, length, LANES):
         store(to, j, LANES, value)

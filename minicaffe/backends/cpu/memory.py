@@ -46,6 +46,11 @@ class _Block(NamedTuple):
     address: int
     memory: np.ndarray
 
+    @property
+    def edges(self) -> list[tuple[int, int]]:
+        """Where it starts and ends. Two allocations may touch, but a block can keep only one alive."""
+        return [(id(self.memory), self.address + offset) for offset in (0, self.size)]
+
 
 class _Lease:
     """The base of one array and of all its views."""
@@ -126,7 +131,7 @@ class Arena:
     def __init__(self) -> None:
         self.returned: deque[_Block] = deque()
         self._gaps: list[_Block] = []  # sorted
-        self._edges: dict[int, _Block] = {}  # the gaps, by where they start and by where they end
+        self._edges: dict[tuple[int, int], _Block] = {}  # the gaps, by each of their edges
         self._size = 1 << 16
 
     def take(self, size: int) -> _Block:
@@ -145,15 +150,16 @@ class Arena:
         return gap._replace(size=size)
 
     def _claim(self, gap: _Block) -> _Block:
-        del self._edges[gap.address], self._edges[gap.address + gap.size]
+        for edge in gap.edges:
+            del self._edges[edge]
         return self._gaps.pop(bisect.bisect_left(self._gaps, gap[:3]))
 
     def _free(self, block: _Block) -> None:
-        for edge in (block.address, block.address + block.size):
+        for edge in block.edges:
             if edge in self._edges:
                 gap = self._claim(self._edges[edge])
                 block = gap._replace(size=block.size + gap.size, address=min(block.address, gap.address))
-        self._edges[block.address] = self._edges[block.address + block.size] = block
+        self._edges.update(dict.fromkeys(block.edges, block))
         bisect.insort(self._gaps, block)
 
 

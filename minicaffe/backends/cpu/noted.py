@@ -1,7 +1,7 @@
 """The arrays and the `Ops` that layers are given while they are being recorded.
 
 A `Noted` array may hold other values next time, so whatever NumPy does with it goes on the tape. A plain
-array is a constant. Letting the values out into Python raises `Unrecordable`.
+array is a constant. As under JAX, values may not decide shapes, and letting them out into Python raises.
 """
 
 from __future__ import annotations
@@ -18,11 +18,6 @@ from minicaffe.backends.cpu.recording import Unrecordable, derive, mapped
 from minicaffe.backends.ops import Key, Ops
 
 _SHAPE_ONLY = {np.zeros_like, np.ones_like, np.empty_like, np.shape, np.ndim, np.size, np.result_type}
-# These write into an argument, or give a shape that values decide.
-_REFUSED = {
-    *("argwhere", "bincount", "compress", "copyto", "extract", "fill", "fill_diagonal", "flatnonzero"),
-    *("nonzero", "place", "put", "put_along_axis", "putmask", "trim_zeros", "unique", "at"),
-}
 
 
 def plain(tree: Any) -> Any:
@@ -37,8 +32,8 @@ def _with_options(function: Callable[..., Any], names: list[str], arguments: Any
     return function(*arguments, **dict(zip(names, values)))
 
 
-def _apply(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    if "out" in options or function.__name__ in _REFUSED:
+def _call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if "out" in options:
         raise Unrecordable
     arguments, values = plain((arguments, list(options.values())))
     if any(isinstance(value, np.ndarray) for value in values):
@@ -57,7 +52,7 @@ def _by_kernel(ufunc: np.ufunc, inputs: Any) -> Noted | None:
     return Noted(formula.evaluate(formula.one_step(ufunc), arrays, as_numpy=result))
 
 
-def _refuse(*_: Any, **__: Any) -> Any:
+def _unrecordable(*_: Any, **__: Any) -> Any:
     raise Unrecordable
 
 
@@ -69,32 +64,27 @@ class Noted(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__" and not options and (result := _by_kernel(ufunc, plain(inputs))) is not None:
             return result
-        return _apply(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
+        return _call(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         if function in _SHAPE_ONLY:
             return function(*plain(arguments), **options)
-        if function is np.where and len(arguments) == 1:
-            raise Unrecordable
-        return _apply(function, *arguments, **options)
+        return _call(function, *arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name == "T":
             return Noted(self.array.T)
         if name.startswith("_"):
             raise AttributeError(name)
-        if name in ("sort", "partition", "resize") or not callable(method := getattr(np.ndarray, name)):
+        if not callable(method := getattr(np.ndarray, name)):
             raise Unrecordable
-        return functools.partial(_apply, method, self)
+        return functools.partial(_call, method, self)
 
     def __getitem__(self, index: Any) -> Any:
-        parts = index if isinstance(index, tuple) else (index,)
-        if any(isinstance(part, Noted) and part.dtype == bool for part in parts):
-            raise Unrecordable
-        return _apply(operator.getitem, self, index)
+        return _call(operator.getitem, self, index)
 
     def __pow__(self, power: Any) -> Any:
-        return _apply(operator.pow, self, power)  # which, unlike `np.power`, knows square roots
+        return _call(operator.pow, self, power)  # which, unlike `np.power`, knows square roots
 
     def __len__(self) -> int:
         return len(self.array)
@@ -102,7 +92,7 @@ class Noted(np.lib.mixins.NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Noted]:
         return (self[index] for index in range(len(self)))
 
-    __array__ = __bool__ = __float__ = __index__ = __int__ = __setitem__ = _refuse
+    __array__ = __bool__ = __float__ = __index__ = __int__ = __setitem__ = _unrecordable
 
 
 class _Advancing:

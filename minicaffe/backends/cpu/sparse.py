@@ -1,6 +1,7 @@
 """Products that skip the zeros of the left matrix, of which a ReLU leaves half or more and dropout adds.
 
-The terms that remain are added in the order that `tile` uses, so the two give the same bits.
+The terms that remain are added in the order that `tile` uses, so the two give the same bits. The one
+difference is that a skipped zero does not turn an infinity or NaN on the right into NaN.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from minicaffe.backends.cpu.compiler import routine
+from minicaffe.backends.cpu.compiler import subroutine
 from minicaffe.backends.cpu.simd import INT64, LANES, Emitter, emitted
 from minicaffe.backends.cpu.tile import emit_finish
 
@@ -35,7 +36,7 @@ def _nonzero(_: Any, memory: Any, index: Any, count: Any) -> Any:
     return emitted(types.int64, (memory, index, count), emit)
 
 
-@routine
+@subroutine
 def pays(a: Any, rows: Any, height: int, depths: Any, depth: int) -> bool:
     """Whether a sample of a block has enough zeros. A wrong guess costs only time."""
     terms = 0
@@ -44,7 +45,7 @@ def pays(a: Any, rows: Any, height: int, depths: Any, depth: int) -> bool:
     return terms <= DENSEST * SAMPLE
 
 
-@routine
+@subroutine
 def mark(masks: Any, a: Any, rows: Any, height: int, depth: int) -> None:
     """Write a mask for each chunk of each row, in which the terms that are not zero have a bit."""
     for i in range(height):

@@ -13,7 +13,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from minicaffe.backends.cpu import memory, recording, threads
-from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.compiler import kernel, subroutine
 from minicaffe.backends.cpu.simd import INT32, INT64, LANES, Emitter, at, emitted, load, store, table
 from minicaffe.backends.cpu.tasks import claim
 from minicaffe.backends.ops import Shape
@@ -46,7 +46,7 @@ def encode(axes: Sequence[Axis]) -> np.ndarray:
     return rows
 
 
-@routine
+@subroutine
 def offsets(out: Any, axes: Any, which: int, start: int, count: int) -> None:
     """Write where positions `start` to `start + count` of an axis lie."""
     axis = at(axes, which * axes.shape[1])
@@ -98,7 +98,7 @@ def _transpose(_: Any, to: Any, to_rows: Any, source: Any, columns: Any) -> Any:
     return emitted(types.void, (to, to_rows, source, columns), emit)
 
 
-@routine
+@subroutine
 def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, columns: Any, width: int) -> None:
     """to[to_rows[i] + j] = source[rows[i] + columns[j]]."""
     if (

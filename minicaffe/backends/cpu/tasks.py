@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from minicaffe.backends.cpu.compiler import kernel, routine
+from minicaffe.backends.cpu.compiler import kernel, subroutine
 from minicaffe.backends.cpu.simd import INT32, INT64, ON_X86, Emitter, at, emitted
 
 # A team is a table with a row of LINE integers for the job, and then one for each thread: its queue.
@@ -92,7 +92,7 @@ def _enter(_: Any, function: Any, arguments: Any, queue: Any) -> Any:
     return emitted(types.void, (function, arguments, queue), emit)
 
 
-@routine
+@subroutine
 def keep_denormals() -> None:
     """For the rest of this kernel, on this thread."""
     _swap_float_mode(~FLUSH_DENORMALS, 0)

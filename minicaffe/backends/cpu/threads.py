@@ -46,8 +46,9 @@ class _Team:
                 self.wake()
             alarm.acquire()
 
-    def prepare(self, room: int) -> int:
+    def prepare(self, room: int, page: int = 0, awake: bool = False) -> int:
         """Give each thread `room` floats and wake it. Gives the caller's queue."""
+        self.job[NOTE], self.job[AWAKE] = page, awake
         if room > self.room:
             self.workspaces = [aligned(8 * max(room, WORKSPACE)) for _ in range(self.size)]
             self.table[1:, SCRATCH] = [memory.ctypes.data for memory in self.workspaces]
@@ -73,14 +74,10 @@ def _borrow_pool() -> _Team | None:
     size = thread_count()
     if size == 1 or not _owner.acquire(False):
         return None
-    if _pool.size != size:
+    if _pool.size != size or _pool.retired:
         _pool.retired = True
         _pool.wake()
-        try:
-            _pool = _Team(size)
-        except BaseException:
-            _owner.release()
-            raise
+        _pool = _Team(size)
     return _pool
 
 
@@ -91,10 +88,9 @@ def run(function: Any, tasks: int, *arguments: Any, room: int = WORKSPACE) -> No
     tape, pool = recording.current.tape, _borrow_pool() if tasks > 1 else None
     team = pool or _alone.team
     try:
-        team.job[TASKS], team.job[NOTE] = tasks, tape.page.ctypes.data if tape else 0
-        function(team.prepare(room), *arguments)
+        team.job[TASKS] = tasks
+        function(team.prepare(room, tape.page.ctypes.data if tape else 0), *arguments)
     finally:
-        team.job[NOTE] = 0
         if pool:
             _owner.release()
     if tape:
@@ -108,8 +104,7 @@ def play(tape: recording.Tape) -> None:
         _play(calls, *[_alone.team.prepare(tape.room)] * 2)
         return
     try:
-        pool.job[AWAKE] = 1
-        _play(calls, pool.prepare(tape.room), _alone.team.prepare(tape.room))
+        _play(calls, pool.prepare(tape.room, awake=True), _alone.team.prepare(tape.room))
     finally:
         pool.job[AWAKE] = 0
         _owner.release()
@@ -130,10 +125,10 @@ def rows_per_task(rows: int, row_size: int) -> int:
 
 def _restart() -> None:
     global _pool, _owner
-    _pool, _owner = _Team(1), threading.Lock()
+    _pool, _owner = _Team(1), threading.RLock()
 
 
 _alone = _Alone()
-_pool, _owner = _Team(1), threading.Lock()
+_pool, _owner = _Team(1), threading.RLock()  # which a thread gets again if Ctrl-C made it miss a release
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart)

@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.polynomial import polynomial
 
-from minicaffe.backends.cpu.compiler import routine
+from minicaffe.backends.cpu.compiler import subroutine
 from minicaffe.backends.cpu.simd import INT64, Emitter, emit_rectify, emitted
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
@@ -73,7 +73,7 @@ def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any
     return results
 
 
-@routine
+@subroutine
 def locate(places: Any, tile: int, geometry: Any, outside: int) -> None:
     """Write where each pixel of a tile starts in the image. Those past its edge are at `outside`."""
     height, width, channels, pad_y, pad_x, down, across, side, m, flip = geometry

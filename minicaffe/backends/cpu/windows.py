@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import inlined, kernel, routine
+from minicaffe.backends.cpu.compiler import inlined, kernel, subroutine
 from minicaffe.backends.cpu.pointwise import add_up
 from minicaffe.backends.cpu.simd import (
     LANES,
@@ -69,7 +69,7 @@ def _walk(
     return -(-rows // each), (ys, xs, sizes)
 
 
-@routine
+@subroutine
 def _list_taps(listed: Any, down: Any, across: Any, image: int, outside: int, sizes: Any) -> int:
     """For each tap of one group of pixels, write where its weight and its sources start. Gives the length."""
     height, width, channels, kernel_width = sizes[2], sizes[3], sizes[6], sizes[7]
