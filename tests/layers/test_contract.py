@@ -284,7 +284,9 @@ def test_a_layer_keeps_float32_writes_to_no_input_and_takes_any_memory_order(cas
             array.flags.writeable = False
         run = Run(ops, ops.key(0, 0, 0), 0, {}, needs=trial.free)
         tops, saved = layer.forward(run, *inputs)
-        diffs = layer.backward(run, saved, *(arrange(np.array(top)) for top in as_list(tops)))
+        rng = np.random.default_rng(0)
+        top_diffs = [np.array(rng.normal(size=np.shape(top)), np.float32) for top in as_list(tops)]
+        diffs = layer.backward(run, saved, *map(arrange, top_diffs))
         results.append([ops.evaluate(array) for array in as_list(tops) + as_list(diffs) if array is not None])
     assert all(array.dtype == np.float32 for array in results[0])
     assert_all_close(*results, 1e-5)
