@@ -54,10 +54,9 @@ class Engine(Stepper):
     def twin(self, ops: Ops) -> Engine:
         """An engine on `ops` that starts where this one is. It shares only the blobs with it."""
         twin = copy.copy(self)
-        twin.ops, twin._repeaters, twin._repeating = ops, {}, None
+        twin.ops, twin._caches, twin._repeaters, twin._repeating = ops, {}, {}, None
         twin.counts, twin.writers, twin.states = list(self.counts), list(self.writers), list(self.states)
         twin._records = [record and copy.copy(record) for record in self._records]
-        twin._caches = {step: (versions, dict(cache)) for step, (versions, cache) in self._caches.items()}
         return twin
 
     def resume(self, seed: int, origins: list[int], counts: list[int], states: list[Any]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from minicaffe.backends.cpu.noted import plain
 from minicaffe.backends.cpu.recording import Unrecordable
 from minicaffe.backends.ops import Array
-from minicaffe.blob import Blob
+from minicaffe.blob import Blob, Slot
 from minicaffe.engine.fusion import Step, nodes_of
 from minicaffe.engine.routine import CONSTANT, COPIED, PINNED, Habit, Outdated, Routine
 from minicaffe.engine.stepper import Record
@@ -23,6 +23,8 @@ from minicaffe.graph import Node
 
 if TYPE_CHECKING:
     from minicaffe.engine.engine import Engine
+
+SETTLED = 3  # passes in a row after which weights are expected to go on changing, or standing still
 
 
 class _OnDemand(dict[int, Any]):
@@ -35,6 +37,15 @@ class _OnDemand(dict[int, Any]):
 
 def _runs_alone(step: Step) -> bool:
     return not nodes_of(step)[0].layer.is_pure
+
+
+def _steady_caches(engine: Engine, moving: Collection[Slot]) -> dict[Step, Any]:
+    """Copies of what was derived from weights that a routine takes for constants."""
+    return {
+        step: (versions, dict(cache))
+        for step, (versions, cache) in engine._caches.items()
+        if not any(blob.data_slot in moving for node in nodes_of(step) for blob in engine.params[node.index])
+    }
 
 
 class _Stretch:
@@ -50,7 +61,17 @@ class _Stretch:
             if any(node.loss_weights)
             for index in node.top_ids
         }
+        # Blobs that come from outside and are overwritten here, with the last node to do so.
+        last = {index: node.index for node in self.nodes for index in node.top_ids}
+        self._overwrites = [
+            (index, last[index])
+            for node in self.nodes
+            for index, (source, _) in zip(node.bottom_ids, node.sources)
+            if index in last and not (self.indices[0] <= source and engine.graph.nodes[source].layer.is_pure)
+        ]
         self.habit = Habit()
+        self._moving: Collection[Slot] = ()
+        self._changes = 0  # passes in a row that found new weights
         self.twin: Engine | None = None  # what the routine was recorded on, if backward may want it
         self.back: Routine | None = None
         self._backs = 0  # how many were recorded
@@ -65,6 +86,8 @@ class _Stretch:
         return loss
 
     def run(self, engine: Engine) -> Array | float:
+        if self._changes and self.habit.routine and self.habit.routine.still_plays >= SETTLED:
+            self.drop()
         for index, (before, _) in self.states.items():
             for array, values in zip(before, engine.states[index]):
                 array[...] = values
@@ -74,6 +97,8 @@ class _Stretch:
         counts = engine.counts
         for index in self.indices:
             counts[index] += 1
+        for index, writer in self._overwrites:
+            engine.writers[index] = writer
         for index, (_, after) in self.states.items():
             engine.states[index] = [array.copy() for array in after]
         return routine.result
@@ -93,6 +118,7 @@ class _Stretch:
 
         def work(back: Routine) -> None:
             twin = forward_twin.twin(back.ops)
+            twin._caches = _steady_caches(engine, self._moving)
             for index in self.indices:
                 node = engine.graph.nodes[index]
                 pairs = [(twin.blobs[i], engine.blobs[i]) for i in node.bottom_ids + node.top_ids]
@@ -111,32 +137,42 @@ class _Stretch:
                 return True
         return False
 
-    def _record(self, engine: Engine) -> Routine:
+    def _ways(self, engine: Engine) -> dict[Slot, int]:
+        """How to read each parameter that cannot be taken for a constant."""
         updated = {
-            engine.params[index][place].data_slot
+            engine.params[index][place].data_slot: COPIED
             for index in self.indices
             if (record := engine._records[index])
             for place in record.run.updates
         }
-        for step in [] if self.training else self.steps:
+        moving, news = {}, False
+        for step in self.steps:
             slots = [blob.data_slot for node in nodes_of(step) for blob in engine.params[node.index]]
             versions = [-1 if slot.is_lent else slot.version for slot in slots]
-            if slots and updated.isdisjoint(slots) and engine._caches.get(step, [None])[0] != versions:
-                raise Outdated  # the weights must stand still, or the routine would pack them every time
+            always = self.training or not updated.keys().isdisjoint(slots)
+            if always or engine._caches.get(step, [[]])[0] != versions:
+                moving.update(dict.fromkeys(slots, PINNED))
+                news |= not always
+        # Such weights are packed in every playback, which one change alone does not justify.
+        self._changes = self._changes + 1 if news else 0
+        if 0 < self._changes < SETTLED:
+            raise Outdated
+        return moving | updated
+
+    def _record(self, engine: Engine) -> Routine:
+        ways = self._moving = self._ways(engine)
         states = {i: [np.array(x) for x in engine.states[i]] for i in self.indices if engine.states[i]}
         self._make_room(engine)
         twin: Any = engine.twin(engine.ops)
 
         def work(routine: Routine) -> Array | float:
             def param(real: Blob) -> Blob:
-                way = COPIED if real.data_slot in updated else PINNED if self.training else CONSTANT
-                return routine.blob(real, way)
+                return routine.blob(real, ways.get(real.data_slot, CONSTANT))
 
             twin.ops = routine.ops
             twin.blobs = _OnDemand(lambda index: routine.blob(engine.blobs[index]))
             twin.params = _OnDemand(lambda index: list(map(param, engine.params[index])))
-            if self.training:
-                twin._caches = {}
+            twin._caches = _steady_caches(engine, ways)
             for index, arrays in states.items():
                 twin.states[index] = list(map(routine.variable, arrays))
             for node, record in zip(engine.graph.nodes, twin._records) if engine.is_self_contained else ():
@@ -151,7 +187,6 @@ class _Stretch:
         routine = Routine(engine.ops, work)
         self.twin = twin if engine.is_self_contained and not self.training else None
         self.states = {index: (arrays, plain(twin.states[index])) for index, arrays in states.items()}
-        engine.writers = twin.writers
         for index in self.indices:  # enough to run the node again, should anything want what it saved
             run = dataclasses.replace(twin._records[index].run, ops=engine.ops, state=None)
             engine._records[index] = Record(run, states.get(index), [])

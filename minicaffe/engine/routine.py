@@ -85,6 +85,7 @@ class Routine:
         self._real_ops, self._follows = ops, follows
         self.ops: Ops = follows.ops if follows else cast(Ops, NotedOps(ops))
         self._plays = cast(NotedOps, self.ops).plays
+        self.still_plays = 0  # since something PINNED last changed
         self._stand_ins: dict[Slot, _StandIn] = {}
         self._tape, self._carrying = Tape(), Tape()
         try:
@@ -145,21 +146,23 @@ class Routine:
         return [entry for entry, now, then in zip(self._entries, versions, self._stamps) if now != then]
 
     def is_intact(self, ignored: Collection[Slot]) -> bool:
-        """Whether the slots that it read and wrote are still as its latest run left them."""
-        held = [(slot, entry) for slot, way, entry in self._changed() if slot not in self._outputs]
-        held += [(slot, value) for slot, value in self._outputs.items() if not slot.holds(value)]
-        # A parameter that was edited where it lies is still equal to itself.
+        """Whether the slots that it read and wrote still hold what its latest run left there."""
+        read = [entry for entry in self._changed() if entry[0] not in self._outputs]
+        written = [(slot, COPIED, value) for slot, value in self._outputs.items() if not slot.holds(value)]
         return all(
-            slot in ignored or (not slot.direct and np.array_equal(slot.peek(), value))
-            for slot, value in held
+            slot in ignored
+            or (way == COPIED and np.array_equal(slot.peek(), array))
+            or (way == PINNED and slot.peek() is array)
+            for slot, way, array in read + written
         )
 
     def play(self) -> Any:
         changed = self._changed()
+        self.still_plays += 1
         for slot, way, entry in changed:
-            if way == CONSTANT or (
-                slot.shape != entry.shape if way == COPIED else slot.get(self._real_ops, False) is not entry
-            ):
+            if way == PINNED and slot.get(self._real_ops, evaluated=False) is entry:
+                self.still_plays = 0
+            elif way != COPIED or slot.shape != entry.shape:
                 raise Outdated
         for slot, shape in self._blanks:
             if not slot.is_blank or slot.shape != shape:

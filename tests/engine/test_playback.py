@@ -109,7 +109,7 @@ HABITS = ["step", "frugal step", "forward", "forward and backward"]
 
 
 @pytest.mark.parametrize("name, habit", [*itertools.product(list(NETS)[:-1], HABITS), ("hosted", "forward")])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_meddling_script(name, habit, seed, monkeypatch):
     monkeypatch.setattr(routine.Habit, "PAYS_OFF", 0)
     monkeypatch.setattr(minicaffe.backends, "_threads", 2)
@@ -117,7 +117,7 @@ def test_a_meddling_script(name, habit, seed, monkeypatch):
         monkeypatch.setattr(thrift, "WORTHWHILE", 0)
 
     def script():
-        solver = sketch.solver(NETS[name], f"base_lr: 0.003 {SOLVERS[seed]}")
+        solver = sketch.solver(NETS[name], f"base_lr: 0.003 {SOLVERS[seed % 3]}")
         net, rng, views, seen = solver.net, np.random.default_rng(seed), [], []
         for turn in range(40):
             if turn < 2 or rng.random() < 0.7:
@@ -214,6 +214,43 @@ def test_backward_through_folded_chains_after_a_warm_up(monkeypatch):
         return seen
 
     assert_same_bits(script, monkeypatch)
+
+
+@pytest.mark.parametrize("phase", [minicaffe.TRAIN, minicaffe.TEST])
+@pytest.mark.parametrize("layers", [MIXED, SHARED, ON_DATA], ids=["mixed", "shared", "on data"])
+def test_a_script_that_updates_the_weights_itself_and_then_stops(layers, phase, monkeypatch):
+    played = []
+
+    def script():
+        net, seen = sketch.net(layers, phase), []
+        for name, blobs in net.params.items():
+            if net.layer_dict[name].type == "BatchNorm":
+                blobs[1].data[...] = blobs[2].data[...] = 1
+        for turn in range(24):
+            sketch.feed(net, turn)
+            net.clear_param_diffs()
+            net.forward()
+            net.backward()
+            for name in list(net.params)[turn > 9 :] if turn < 14 else ():
+                net.params[name][0].data[...] -= 0.001 * net.params[name][0].diff
+            seen.append(net.blobs["loss"].data_slot.copy())
+            played.append(sketch.is_played_back(net, backward=True))
+        return seen + everything(net)
+
+    assert_same_bits(script, monkeypatch)
+    assert played[9] and played[23]
+
+
+def test_a_partial_backward_pass_finds_a_batch_that_playback_overwrote():
+    net = sketch.net(f"""
+        in Input > x {shaped((1, 2))}
+        s Scale x > x scale_param {{ filler {{ value: 3 }} }}
+        y Power x > y
+    """)
+    for _ in range(4):
+        net.forward(x=[[1, 2]])
+    net.backward(y=[[1, 1]], end="s")
+    assert net.params["s"][0].diff.tolist() == [1, 2]
 
 
 def test_a_bad_label_in_playback_names_its_layer_and_changes_nothing(monkeypatch):
