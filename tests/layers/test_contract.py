@@ -284,7 +284,7 @@ def test_a_layer_keeps_float32_writes_to_no_input_and_takes_any_memory_order(cas
             array.flags.writeable = False
         run = Run(ops, ops.key(0, 0, 0), 0, {}, needs=trial.free)
         tops, saved = layer.forward(run, *inputs)
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(1)  # not the inputs' seed: along its input, Normalize is flat
         top_diffs = [np.array(rng.normal(size=np.shape(top)), np.float32) for top in as_list(tops)]
         diffs = layer.backward(run, saved, *map(arrange, top_diffs))
         results.append([ops.evaluate(array) for array in as_list(tops) + as_list(diffs) if array is not None])
