@@ -22,6 +22,7 @@ from minicaffe.backends import rules
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 32 if "+avx512f" in _FEATURES else 16
+LARGE_CACHE = "+avxvnni" in _FEATURES  # which came with first-level caches of 48 KB, up from 32
 ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)

@@ -14,10 +14,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from minicaffe.backends.cpu.compiler import subroutine
-from minicaffe.backends.cpu.simd import INT64, LANES, Emitter, emitted
+from minicaffe.backends.cpu.simd import INT64, LANES, LARGE_CACHE, Emitter, emitted
 from minicaffe.backends.cpu.tile import emit_finish
 
-CHUNK = 1024 // LANES  # terms that one mask covers; that many rows of a strip stay in the first-level cache
+# Terms that one mask covers. That many rows of a strip stay in the first-level cache.
+CHUNK = 64 if LARGE_CACHE else 1024 // LANES
 WIDTH = 4 * LANES  # of a strip
 DENSEST = 0.65 if CHUNK == 64 else 0.55  # the share of terms at which skipping still gains
 FEWEST_ROWS = 12  # that share each fetch of a strip
