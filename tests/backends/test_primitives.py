@@ -76,7 +76,7 @@ def test_convolution_in_narrow_groups(seed):
 @pytest.mark.parametrize("r, m", [(r, m) for r, tiles in convolution.TILES.items() for m in tiles])
 def test_winograd(r, m, seed, monkeypatch):
     rng = np.random.default_rng([seed, r, m])
-    monkeypatch.setattr(convolution, "choose_tile", lambda *_: m)
+    monkeypatch.setattr(convolution, "choose_tile", lambda *_, **__: m)
     stride, groups = ((1, 1), (1, 2), (3, 1))[seed % 3]
     kernel = r * stride - int(rng.integers(stride))
     window = Window((kernel,) * 2, (stride,) * 2, draw(rng, 0, kernel, 2), (1, 1))
@@ -89,16 +89,26 @@ def test_winograd_on_many_small_images(seed, monkeypatch):
     """Their input gradient is summed from overlapping tiles."""
     rng = np.random.default_rng(seed)
     (r, m), stride = ((5, 4), (3, 2), (4, 4))[seed % 3], 1 + (seed % 4 == 0)
-    monkeypatch.setattr(convolution, "choose_tile", lambda *_: m)
+    monkeypatch.setattr(convolution, "choose_tile", lambda *_, **__: m)
     window = Window((r * stride,) * 2, (stride,) * 2, draw(rng, 0, 1, 2), (1, 1))
     size = tuple(stride * (m * int(rng.integers(1, 3)) + r - 1) - 2 * p + stride - 1 for p in window.pad)
     check_convolution(rng, 97, *draw(rng, 16, 40, 2), 1 + (seed % 4 == 1), size, window)
 
 
+@seeds
+def test_winograd_sums_a_small_weight_gradient_in_parts(seed):
+    rng, kernel = np.random.default_rng(seed), 3 + seed % 3
+    window, size = Window((kernel,) * 2, (1, 1), draw(rng, 0, 2, 2), (1, 1)), draw(rng, 25, 40, 2)
+    (inputs, outputs), groups = draw(rng, 24, 44, 2), 1 + seed % 4
+    assert winograd.sums_in_cache(inputs, outputs)
+    assert convolution.choose_tile(5, window.positions(size), window, inputs, outputs, groups, True) == 4
+    check_convolution(rng, 5, inputs, outputs, groups, size, window)
+
+
 def test_winograd_in_several_chunks():
     window, size = Window((3, 3), (1, 1), (1, 1), (1, 1)), (90, 101)
-    assert convolution.choose_tile(3, size, window, 64, 48, 1)
-    check_convolution(np.random.default_rng(0), 3, 64, 48, 1, size, window)
+    assert convolution.choose_tile(3, size, window, 64, 80, 1)
+    check_convolution(np.random.default_rng(0), 3, 64, 80, 1, size, window)
 
 
 @seeds

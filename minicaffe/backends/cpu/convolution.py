@@ -25,7 +25,7 @@ from minicaffe.backends.ops import Cache, Shape, Window
 
 # Costs, in the time of one multiply-add in a matrix product.
 PER_VALUE = 16  # that is transformed or copied
-PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, which goes through memory
+PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, if it goes through memory
 PER_WEIGHT = 24
 PER_WINOGRAD_CALL = 1e5
 TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
@@ -46,7 +46,7 @@ def choose_tile(
     inputs: int,
     outputs: int,
     groups: int,
-    per_value: int = PER_VALUE,
+    for_weights: bool = False,
 ) -> int:
     """The cheapest Winograd tile for an output of `size`, or 0 if the direct product is cheaper.
 
@@ -59,7 +59,12 @@ def choose_tile(
     if min(folded, outputs) * groups < LINE or (s > 1 and (groups > 1 or r < 3)):
         return 0
     costs: dict[int, float] = {0: groups * inputs * outputs * k * k * (places + PER_WEIGHT)}
-    for m in TILES.get(r, ()):
+    sizes, per_value = TILES.get(r, ()), PER_VALUE
+    if for_weights and sizes and winograd.sums_in_cache(folded, outputs):
+        sizes = (4,)
+    elif for_weights:
+        per_value = PER_GRADIENT_VALUE
+    for m in sizes:
         tiles = math.ceil(images * math.ceil(size[0] / m) * math.ceil(size[1] / m) / ROWS) * ROWS
         plane = (tiles + PER_WEIGHT) * folded * outputs + tiles * per_value * (folded + outputs)
         costs[m] = (
@@ -208,7 +213,7 @@ def _weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> 
         return np.zeros(shape, x.dtype)
     if _is_depthwise(inputs, outputs, window, groups):
         return contiguous(windows.weight_grad(contiguous(x), dy, window).transpose(2, 0, 1)).reshape(shape)
-    if m := choose_tile(len(x), size, window, inputs, outputs, groups, PER_GRADIENT_VALUE):
+    if m := choose_tile(len(x), size, window, inputs, outputs, groups, for_weights=True):
         k, s = window.kernel[0], window.stride[0]
         if s == 1:
             dw = winograd.weight_grad(x, dy, k, window.pad, m, groups)

@@ -116,7 +116,7 @@ def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: 
             tile(
                 (at(c, j), at(c_rows, i), width - j),
                 (a, at(a_rows, i), depths, depth),
-                at(panels, j // LANES * step),
+                (at(panels, j // LANES * step), LANES),
                 (at(bias, j), biased, adds, slope),
                 (),
             )

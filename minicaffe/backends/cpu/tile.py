@@ -28,20 +28,22 @@ def emit_finish(e: Emitter, targets: list[Any], sums: list[Any], width: Any, add
 
 
 @intrinsic
-def tile(_: Any, result: Any, left: Any, panel: Any, finish: Any, coming: Any) -> Any:
+def tile(_: Any, result: Any, left: Any, right: Any, finish: Any, coming: Any) -> Any:
     """c[c_rows[r] + j] = sum over k of a[a_rows[r] + depths[k]] panel[k, j], for ROWS rows.
 
     result: (c, c_rows, width), of which at most LANES columns are written
     left:   (a, a_rows, depths, depth)
+    right:  (panel, the step between its rows)
     finish: (bias, whether to add it, whether to add what c holds, a ReLU's slope or 1)
     coming: () or (offsets, pointers...); every UNROLL steps it fetches the next offset from each pointer
     """
 
     def emit(e: Emitter) -> None:
         b = e.builder
-        (c, c_rows, width), (a, a_rows, depths, depth), (bias, biased, adds, slope), runs = (
-            cgutils.unpack_tuple(b, e.values[i]) for i in (0, 1, 3, 4)
+        (c, c_rows, width), (a, a_rows, depths, depth), (panel, pitch), settings, runs = (
+            cgutils.unpack_tuple(b, value) for value in e.values
         )
+        bias, biased, adds, slope = settings
 
         def row_starts(start: Any, offsets: Any) -> list[Any]:
             return [b.gep(start, [b.load(b.gep(offsets, [INT64(r)]))]) for r in range(ROWS)]
@@ -59,7 +61,7 @@ def tile(_: Any, result: Any, left: Any, panel: Any, finish: Any, coming: Any) -
             starts = row_starts(a, a_rows)
 
             def step(k: Any) -> None:
-                offset, row = b.load(b.gep(depths, [k])), e.load(e.pointer(2, b.mul(k, INT64(LANES))), lanes)
+                offset, row = b.load(b.gep(depths, [k])), e.load(b.gep(panel, [b.mul(k, pitch)]), lanes)
                 for start, slot in zip(starts, sums):
                     factor = e.splat(b.load(b.gep(start, [offset])), lanes)
                     b.store(e.math("fmuladd", factor, row, b.load(slot)), slot)
@@ -82,4 +84,4 @@ def tile(_: Any, result: Any, left: Any, panel: Any, finish: Any, coming: Any) -
             with narrow:
                 product(LANES // 2)
 
-    return emitted(types.void, (result, left, panel, finish, coming), emit)
+    return emitted(types.void, (result, left, right, finish, coming), emit)

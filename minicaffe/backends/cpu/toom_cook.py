@@ -91,7 +91,7 @@ def locate(places: Any, tile: int, geometry: Any, outside: int) -> None:
 def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finish: Any) -> Any:
     """M t M' for every channel of one tile t, from pixels to planes or back.
 
-    pixels: (image, what `locate` wrote, channels)
+    pixels: (image, what `locate` wrote, channels, the step to the next pixel)
     planes: (the first, the step to the next, the step to the next tile's)
     finish: (bias, a ReLU's slope or 1), for OUTPUT
     """
@@ -107,7 +107,7 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
     def emit_role(e: Emitter, role: int) -> None:
         b, matrix, to_image = e.builder, matrix_for(role, m.literal_value, r.literal_value), role in TO_IMAGE
         rows, columns = matrix.shape
-        (image, places, channels), (first, step, tile_step), (bias, slope) = (
+        (image, places, channels, pitch), (first, step, tile_step), (bias, slope) = (
             cgutils.unpack_tuple(b, value) for value in e.values[3:]
         )
         half_done = cgutils.alloca_once(b, ir.VectorType(image.type.pointee, LINE), size=rows * columns)
@@ -125,7 +125,7 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
             def address(n: Any, in_image: bool) -> Any:
                 offset = b.load(b.gep(places, [n])) if in_image else b.mul(n, step)
                 place = b.gep(image if in_image else first, [b.add(offset, c)])
-                onward = b.sub(b.mul(channels, INT64(m.literal_value)) if in_image else tile_step, channels)
+                onward = b.sub(b.mul(pitch, INT64(m.literal_value)) if in_image else tile_step, channels)
                 ahead = b.add(b.select(wraps, onward, INT64(0)), INT64(AHEAD))
                 e.prefetch(b.gep(place, [ahead]), to_write=in_image == to_image)
                 return place

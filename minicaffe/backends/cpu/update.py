@@ -87,7 +87,7 @@ def _updater(rule: int, l1: bool) -> Any:
                         tile(
                             (at(scratch, j), at(sum_rows, r), np.int64(LANES)),
                             (at(a, 0), at(rows, r), depths, depth),
-                            at(b, (left + j) * depth),
+                            (at(b, (left + j) * depth), LANES),
                             (scratch, False, False, 1.0),
                             (coming, at(w, ahead), at(h, ahead)),
                         )

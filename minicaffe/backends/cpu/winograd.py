@@ -8,7 +8,6 @@ Images are channels-last. Weights are groups x r x r x inputs x outputs, in any 
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,12 +16,11 @@ import numpy as np
 
 from minicaffe.backends import thread_count
 from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import kernel
 from minicaffe.backends.cpu.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
-from minicaffe.backends.cpu.simd import LANES, at, distance, table
+from minicaffe.backends.cpu.pointwise import add_up
+from minicaffe.backends.cpu.simd import LANES
 from minicaffe.backends.cpu.strided import contiguous, head, zeros
-from minicaffe.backends.cpu.tasks import claim, workspace
-from minicaffe.backends.cpu.tile import ROWS, tile
+from minicaffe.backends.cpu.tile import ROWS
 from minicaffe.backends.cpu.toom_cook import (
     INPUT,
     INPUT_GRAD,
@@ -32,83 +30,13 @@ from minicaffe.backends.cpu.toom_cook import (
     TO_IMAGE,
     WEIGHT_GRAD,
     WEIGHTS,
-    locate,
     matrix_for,
-    transform,
 )
+from minicaffe.backends.cpu.winograd_kernels import MOST_TILES, convolver, correlator, transformer
 from minicaffe.backends.ops import Cache, Shape
 
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
-MOST_TILES = 4 * ROWS  # in a task that does all three stages
 SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read again for every few tiles
-
-
-@functools.cache
-def _transformer(m: int, r: int) -> Any:
-    def stage(
-        queue: int, image: Any, planes: Any, bias: Any, geometry: Any, sizes: Any, slope: float
-    ) -> None:
-        role, first, count, each, tile_step, step = sizes
-        places, outside = table(64), workspace(queue, image)
-        for c in range(geometry[2]):
-            outside[c] = 0
-        for task in claim(queue):
-            for t in range(task * each, min(count, (task + 1) * each)):
-                locate(places, first + t, geometry, distance(image, outside))
-                pixels, start = (at(image, 0), places, geometry[2]), at(planes, t * tile_step)
-                transform(role, m, r, pixels, (start, step, tile_step), (at(bias, 0), slope))
-
-    stage.__qualname__ = f"stage_{m}_{r}"  # Numba names symbols and cache files by it
-    return kernel(stage)
-
-
-@functools.cache
-def _convolver(first: int, last: int, m: int, r: int) -> Any:
-    """All three stages for a few tiles at a time, so that these never leave one core's cache."""
-    side = m + r - 1
-
-    def convolve(
-        queue: int, x: Any, y: Any, u: Any, bias: Any, x_is: Any, y_is: Any, sizes: Any, slope: float
-    ) -> None:
-        count, each, groups, group_step, plane_step, panel_step = sizes
-        inputs, outputs = x_is[2], y_is[2]
-        depth, width, planes = inputs // groups, outputs // groups, side * side
-        v_step, p_step = planes * inputs + LINE, planes * outputs + LINE
-        blank = workspace(queue, x)
-        spare, v = at(blank, inputs), at(blank, (inputs + outputs) // LINE * LINE + LINE)
-        products = at(v, each * v_step)
-        places, v_rows, p_rows, depths = table(64), table(ROWS), table(ROWS), table(UNCUT_DEPTH)
-        for c in range(inputs):
-            blank[c] = 0
-        for c in range(depth):
-            depths[c] = c
-        for task in claim(queue):
-            tiles, finish = min(each, count - task * each), (at(bias, 0), slope)
-            for t in range(tiles):
-                locate(places, task * each + t, x_is, distance(x, blank))
-                transform(
-                    first, m, r, (at(x, 0), places, inputs), (at(v, t * v_step), inputs, v_step), finish
-                )
-            for part in range(planes * groups):
-                weights = at(u, part % groups * group_step + part // groups * plane_step)
-                for i in range(0, tiles, ROWS):
-                    for t in range(ROWS):
-                        v_rows[t], p_rows[t] = min(i + t, tiles - 1) * v_step, min(i + t, tiles - 1) * p_step
-                    for j in range(0, width, LANES):
-                        tile(
-                            (at(products, part * width + j), p_rows, width - j),
-                            (at(v, part * depth), v_rows, depths, depth),
-                            at(weights, j // LANES * panel_step),
-                            (blank, False, False, 1.0),
-                            (),
-                        )
-            for t in range(tiles):
-                locate(places, task * each + t, y_is, distance(y, spare))
-                sums = (at(products, t * p_step), outputs, p_step)
-                transform(last, m, r, (at(y, 0), places, outputs), sums, finish)
-
-    convolve.__qualname__ = f"convolve_{first}_{m}_{r}"
-    return kernel(convolve)
 
 
 class _Tiling(NamedTuple):
@@ -156,7 +84,7 @@ class _Tiling(NamedTuple):
             slope,
         )
         room = (each * self.planes + 1) * (x.shape[-1] + y.shape[-1] + 2 * LINE)
-        threads.run(_convolver(*roles, self.m, self.r), -(-count // each), *arguments, room=room)
+        threads.run(convolver(*roles, self.m, self.r), -(-count // each), *arguments, room=room)
 
     def chunks(self, images: int, channels: int) -> Iterator[range]:
         count = images * self.grid[0] * self.grid[1]
@@ -196,7 +124,7 @@ class _Tiling(NamedTuple):
             *where,
             1.0 if slope is None else slope,
         )
-        threads.run(_transformer(self.m, self.r), -(-count // each), *arguments, room=channels)
+        threads.run(transformer(self.m, self.r), -(-count // each), *arguments, room=channels)
         return planes
 
 
@@ -263,11 +191,33 @@ def input_grad(dy: np.ndarray, w: np.ndarray, pad: Shape, size: Shape, m: int, c
     return forward(dy, w, tuple(r - 1 - p for p in pad), size, m, cache, flip=True)
 
 
+def sums_in_cache(inputs: int, outputs: int) -> bool:
+    """Whether a core can keep a group's transformed weight gradient while tiles of 4 x 4 go by."""
+    return min(inputs, outputs) >= LINE and inputs * outputs <= 128 * LANES
+
+
+def _small_weight_grad(x: np.ndarray, dy: np.ndarray, pad: Shape, tiling: _Tiling) -> np.ndarray:
+    m, r, groups, grid = tiling
+    inputs, outputs, count = x.shape[-1] // groups, dy.shape[-1] // groups, len(x) * math.prod(grid)
+    each = even(count, max(count * groups // 16, 4 * MOST_TILES), MOST_TILES)
+    parts = memory.empty((-(-count // each), groups * inputs, tiling.planes * outputs + LINE), x.dtype)
+    geometry = tiling.geometry(INPUT, x, pad), tiling.geometry(OUTPUT_GRAD, dy)
+    arguments = head(x), head(dy), head(parts), *geometry, (count, each, groups)
+    room = (MOST_TILES * tiling.planes + 1) * (inputs + outputs + 2 * LINE)
+    threads.run(correlator(m, r), len(parts) * groups, *arguments, room=room)
+    du = add_up(parts)[:, :-LINE].reshape(1, groups * inputs, tiling.planes, outputs).swapaxes(1, 2)
+    dw = memory.empty((groups * inputs, r, r, outputs), x.dtype)
+    _Tiling(m, r, 1).transform(WEIGHT_GRAD, dw, range(len(dw)), du)
+    return dw.reshape(groups, inputs, r, r, outputs).transpose(0, 2, 3, 1, 4)
+
+
 def weight_grad(x: np.ndarray, dy: np.ndarray, r: int, pad: Shape, m: int, groups: int) -> np.ndarray:
     """dw = G' [sum over tiles of (B' x B) * (A dy A')] G."""
     x, dy = contiguous(x), contiguous(dy)
     inputs, outputs = x.shape[-1] // groups, dy.shape[-1]
     tiling, kernels = _Tiling.of(dy.shape[1:3], m, r, groups), _Tiling(m, r, groups)
+    if m == 4 and sums_in_cache(inputs, outputs // groups):
+        return _small_weight_grad(x, dy, pad, tiling)
     du = kernels.buffer(inputs, outputs, x.dtype)
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
         left, right = tiling.transform(INPUT, x, tiles, pad=pad), tiling.transform(OUTPUT_GRAD, dy, tiles)
