@@ -101,18 +101,21 @@ def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: An
 
 @subroutine
 def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: int) -> None:
-    """One block of the product, from column `first` on. Meanwhile it fetches the two `coming` runs."""
+    """One block of the product, from column `first` on. Meanwhile it fetches what is `coming`.
+
+    coming: (the next A, its size, the next B, its size for each panel, the step from panel to panel)
+    """
     (c, c_rows, height, width), (a, a_rows, depths, depth), (panels, step) = result, left, right
-    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size) = finish, coming
-    tiles = (height + ROWS - 1) // ROWS * ((width + LANES - 1) // LANES)
-    a_each, b_each = (a_size // tiles + 15) & -16, (b_size // tiles + 15) & -16
+    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size, b_step) = finish, coming
+    down, across = (height + ROWS - 1) // ROWS, (width + LANES - 1) // LANES
+    a_each, b_each = (a_size // (down * across) + 15) & -16, (b_size // down + 15) & -16
     for i in range(0, height, ROWS):
         for j in range(first, width, LANES):
             for line in range(0, a_each, 16):
                 prefetch(a_next, line, 16)
             for line in range(0, b_each, 16):
-                prefetch(b_next, line, 16)
-            a_next, b_next = at(a_next, a_each), at(b_next, b_each)
+                prefetch(b_next, j // LANES * b_step + i // ROWS * b_each + line, 16)
+            a_next = at(a_next, a_each)
             tile(
                 (at(c, j), at(c_rows, i), width - j),
                 (a, at(a_rows, i), depths, depth),
@@ -126,18 +129,19 @@ def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: 
 def _sparse(result: Any, left: Any, right: Any, finish: Any, coming: Any, room: Any) -> None:
     """The same, for the block's whole strips. Each row of `left` must be consecutive in memory."""
     (c, c_rows, height, width), (a, a_rows, _, depth), (panels, step) = result, left, right
-    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size), (masks, partial) = finish, coming, room
+    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size, b_step) = finish, coming
     strips, turns = width // sparse.WIDTH, height * ((depth + sparse.CHUNK - 1) // sparse.CHUNK)
-    a_each, b_each = a_size // (strips * turns), b_size // (strips * turns)
+    a_each, b_each, (masks, partial) = a_size // (strips * turns), b_size // turns, room
     sparse.mark(masks, a, a_rows, height, depth)
     for strip in range(strips):
-        j = strip * sparse.WIDTH
+        j, b = strip * sparse.WIDTH, at(b_next, 4 * strip * b_step)
+        b_runs = b, b_each, at(b, b_step), b_each, at(b, 2 * b_step), b_each, at(b, 3 * b_step), b_each
         sparse.strip(
             (at(c, j), c_rows, height, partial),
             (a, a_rows, masks, depth),
             (at(panels, j // LANES * step), step),
             (at(bias, j), biased, adds, slope),
-            (at(a_next, strip * turns * a_each), a_each, at(b_next, strip * turns * b_each), b_each),
+            (at(a_next, strip * turns * a_each), a_each) + b_runs,
         )
 
 
@@ -155,7 +159,7 @@ class _Sizes(NamedTuple):
     by_rows: int  # whether consecutive tasks share rows, and not columns
     skips: int
     a_runs: int  # whether each block of A is one run of memory, which the next block's continues
-    b_runs: int
+    b_runs: int  # the same for B; or, if it is packed, whether it will not be in the cache
 
 
 @kernel
@@ -217,13 +221,17 @@ def _multiply(
                 panels = b_block, (depth + 1) * LANES
             biased, leak = len(bias) > 0 and near == first, slope if near + depth == k else 1.0
             finish = at(bias, batch * n + left), biased, add or near > first, leak
-            a_size, b_size = a_runs * height * depth, b_runs * width * depth
-            coming = (
-                at(a_start, a_rows[0] + a_depths[0] + a_size),
-                a_size,
-                at(b_start, near * n + b_size),
-                b_size,
-            )
+            a_size, b_size = a_runs * height * depth, b_runs * depth * LANES
+            b_next, b_step = at(b_start, (near + depth) * n), depth * LANES
+            if panel_step:  # of the row blocks that share the panels, one fetches the next
+                b_next, b_step = at(panels[0], depth * LANES), panel_step
+                if near + depth < k:
+                    b_size *= top == 0
+                else:
+                    b_size *= top + height == m
+                    offsets(starts, axes, B_BATCH, batch + (left + width) // n, one)
+                    b_next = at(b, starts[0] + (left + width) % n // LANES * panel_step)
+            coming = at(a_start, a_rows[0] + a_depths[0] + a_size), a_size, b_next, b_size, b_step
             if strips:
                 _sparse(result, factors, panels, finish, coming, room)
             if strips * sparse.WIDTH < width:
@@ -292,6 +300,7 @@ def _plan(
 
     # Each thread keeps to its own images, or else to its own weights: lines move slowly between cores.
     by_rows = packed and m > n
+    streams = packed and not by_rows and batch * k * n > BLOCK_FLOATS  # few rows meet weights from memory
 
     def tasks() -> int:
         return batch * parts * -(-m // block_m) * -(-n // block_n)
@@ -303,13 +312,13 @@ def _plan(
     ):
         if block_n > max(2 * LANES, unit) and block_n > block_m:
             block_n = even(n, block_n // 2 + unit - 1, unit)
-        elif block_m > 2 * ROWS:
+        elif block_m > 2 * ROWS and (not streams or tasks() % workers):
             block_m = even(m, block_m // 2 + STRIP - 1, STRIP)
         else:
             break
     panel_step = b[1][b[2]] // itemsize if packed else 0
     a_runs = (a_rows == [(m, k)] and block_k == k <= 256) or (a_depth == [(k, m)] and block_m >= m)
-    b_runs = not packed and b_depth == [(k, n)] and block_n >= n
+    b_runs = streams if packed else b_depth == [(k, n)] and block_n >= n
     choices = map(int, (copies_a, by_rows, skips, a_runs, b_runs))
     sizes = _Sizes(m, n, k, batch, block_m, block_n, block_k, part_k, panel_step, *choices)
     axes = encode([a_batch, a_rows, a_depth, b_batch, b_depth, b_columns, c_batch, c_rows])

@@ -160,7 +160,7 @@ def forward(
     tiling = _Tiling.of(size, m, w.shape[1], len(w))
     count = len(x) * tiling.grid[0] * tiling.grid[1]
     # Both ways give the same bits, so the thread count may choose between them.
-    if _fits_one_kernel(u) and count >= 2 * ROWS * thread_count():
+    if _fits_one_kernel(u) and count >= max(2 * ROWS, u.view.nbytes >> 16) * thread_count():
         each = even(count, min(MOST_TILES, count // (2 * thread_count())), ROWS)
         tiling.convolve((INPUT, OUTPUT), x, u, y, pad, each, bias, 1.0 if slope is None else slope)
         return y
