@@ -33,8 +33,8 @@ def _where_equal(xp: Any, a: Array, b: Array, value: Array) -> Array:
     return (a == b) * value
 
 
-def _loss_grad(xp: Any, p: Array, hits: Array, weights: Array) -> Array:
-    return (p - hits) * weights
+def _less_one_where_equal(xp: Any, p: Array, a: Array, b: Array) -> Array:
+    return p - (a == b)
 
 
 def one_hot(run: Run, truth: Array, classes: int, value: Array) -> Array:
@@ -45,7 +45,7 @@ def one_hot(run: Run, truth: Array, classes: int, value: Array) -> Array:
 
 def softmax(ops: Ops, x: Array, axis: int) -> Array:
     axis %= x.ndim
-    if axis and x.shape[axis] < 16 and x.size > 4096:  # short rows would leave most of each vector idle
+    if axis and x.shape[axis] < 48 and x.size > 4096:  # short rows would leave most of each vector idle
         planes = ops.xp.moveaxis(x, axis, 0)
         rows = ops.reshape(ops.reshape(planes, (x.size,)), planes.shape)
         return ops.xp.moveaxis(softmax(ops, rows, 0), 0, axis)
@@ -160,10 +160,9 @@ class SoftmaxWithLoss(Judged):
 
     def backward(self, run: Run, saved: Any, dloss: Array, *_: Array) -> Array:
         p, truth, weights, shape = saved
-        hits = one_hot(run, truth[:, None], p.shape[1], run.xp.ones((), p.dtype))
-        return self.like_scores(
-            run, run.ops.elementwise(_loss_grad, p, hits, (weights * dloss)[:, None]), shape
-        )
+        numbers = run.xp.arange(p.shape[1], dtype=p.dtype)
+        errors = run.ops.elementwise(_less_one_where_equal, p, truth[:, None].astype(p.dtype), numbers)
+        return self.like_scores(run, run.ops.elementwise(product, errors, (weights * dloss)[:, None]), shape)
 
 
 @register("Accuracy")

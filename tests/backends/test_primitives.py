@@ -63,7 +63,16 @@ def test_pointwise_convolution(seed):
 @seeds
 def test_depthwise_convolution(seed):
     rng = np.random.default_rng(seed)
-    check_convolution(rng, 2, 1, 1, *draw(rng, 2, 70, 1), *random_window(rng, 2))
+    check_convolution(rng, 2, 1, 1 + seed % 2 * (seed % 5), *draw(rng, 2, 70, 1), *random_window(rng, 2))
+
+
+@seeds
+def test_convolution_with_fewer_places_than_outputs(seed):
+    rng = np.random.default_rng(seed)
+    kernel = draw(rng, 1, 1 + 3 * (seed % 3), 1 + seed % 2)
+    window = Window(kernel, draw(rng, 1, 2, len(kernel)), (0,) * len(kernel), (1,) * len(kernel))
+    size = tuple(k + extra for k, extra in zip(kernel, draw(rng, 0, 4, 2)))
+    check_convolution(rng, 2, *draw(rng, 1, 40, 1), *draw(rng, 50, 200, 1), 1 + seed % 4 // 3, size, window)
 
 
 @seeds

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from minicaffe.backends.cpu import direct, memory, windows, winograd
+from minicaffe.backends.cpu.pointwise import add_up
 from minicaffe.backends.cpu.simd import LANES
 from minicaffe.backends.cpu.strided import (
     channels_first,
@@ -28,6 +29,7 @@ PER_VALUE = 16  # that is transformed or copied
 PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, if it goes through memory
 PER_WEIGHT = 24
 PER_WINOGRAD_CALL = 1e5
+MOST_COPIES = 4  # outputs of a group with one input, up to which it counts as depthwise
 TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
 
 
@@ -106,10 +108,10 @@ def _by_group(weights: np.ndarray, groups: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=1024)
-def _sharers(groups: int, inputs: int, outputs: int) -> int:
+def _sharers(groups: int, inputs: int, outputs: int, rank: int) -> int:
     """How many narrow groups to treat as one that fills a vector, with zeros between their weights."""
     counts = (n for n in range(1, LANES + 1) if groups % n == 0 and n * max(inputs, outputs) <= LANES)
-    return max(counts, default=1) if inputs * outputs > 1 else 1
+    return 1 if _is_depthwise(inputs, outputs, rank, groups) else max(counts, default=1)
 
 
 def _own_weights(joined: np.ndarray, groups: int, sharers: int) -> np.ndarray:
@@ -120,7 +122,7 @@ def _own_weights(joined: np.ndarray, groups: int, sharers: int) -> np.ndarray:
 
 def _joined(weights: np.ndarray, groups: int, cache: Cache) -> tuple[np.ndarray, int]:
     outputs, inputs, *kernel = weights.shape
-    if (sharers := _sharers(groups, inputs, outputs // groups)) == 1:
+    if (sharers := _sharers(groups, inputs, outputs // groups, len(kernel))) == 1:
         return weights, groups
     if "joined" not in cache:
         cache["joined"] = zeros((outputs, sharers * inputs, *kernel), weights.dtype)
@@ -129,8 +131,14 @@ def _joined(weights: np.ndarray, groups: int, cache: Cache) -> tuple[np.ndarray,
     return cache["joined"], groups // sharers
 
 
-def _is_depthwise(inputs: int, outputs: int, window: Window, groups: int) -> bool:
-    return inputs == outputs == 1 and len(window.kernel) == 2 and groups > 1
+def _is_depthwise(inputs: int, outputs: int, rank: int, groups: int) -> bool:
+    return inputs == 1 and outputs <= MOST_COPIES and rank == 2 and groups > 1
+
+
+def _repeated(x: np.ndarray, copies: int) -> np.ndarray:
+    """Each channel of a depthwise input, once for each output that it has."""
+    spread = x if copies == 1 else np.broadcast_to(x[..., None], (*x.shape, copies))
+    return contiguous(spread).reshape(*x.shape[:-1], -1)
 
 
 def _depthwise_weights(weights: np.ndarray, cache: Cache) -> np.ndarray:
@@ -154,9 +162,9 @@ def forward(
     inputs, outputs = w.shape[-2:]
     if not len(x):
         y = memory.empty((0, *size, len(weights)), x.dtype)
-    elif _is_depthwise(inputs, outputs, window, groups):
+    elif _is_depthwise(inputs, outputs, len(size), groups):
         y = windows.weighted_sum(
-            contiguous(x), _depthwise_weights(weights, cache), window, size, False, bias, slope
+            _repeated(x, outputs), _depthwise_weights(weights, cache), window, size, False, bias, slope
         )
     elif m := choose_tile(len(x), size, window, inputs, outputs, groups):
         pad, s = window.pad, window.stride[0]
@@ -176,8 +184,10 @@ def input_grad(
     inputs, outputs = w.shape[-2:]
     if not len(dy):
         dx = memory.empty((0, *size, groups * inputs), dy.dtype)
-    elif _is_depthwise(inputs, outputs, window, groups):
+    elif _is_depthwise(inputs, outputs, len(size), groups):
         dx = windows.weighted_sum(dy, _depthwise_weights(weights, cache), window, size, True)
+        if outputs > 1:
+            dx = add_up(contiguous(np.moveaxis(dx.reshape(*dx.shape[:-1], groups, outputs), -1, 0)))
     elif (m := choose_tile(len(dy), dy.shape[1:-1], window, inputs, outputs, groups)) or (
         _is_square(window)
         and window.stride[0] > 1
@@ -199,7 +209,7 @@ def input_grad(
 
 
 def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> np.ndarray:
-    if (sharers := _sharers(groups, x.shape[1] // groups, dy.shape[1] // groups)) > 1:
+    if (sharers := _sharers(groups, x.shape[1] // groups, dy.shape[1] // groups, x.ndim - 2)) > 1:
         own = _own_weights(_weight_grad(x, dy, window, groups // sharers), groups, sharers)
         return copied(own).reshape(dy.shape[1], -1, *window.kernel)
     return _weight_grad(x, dy, window, groups)
@@ -211,8 +221,9 @@ def _weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> 
     shape = (groups * outputs, inputs, *window.kernel)
     if not len(x):
         return np.zeros(shape, x.dtype)
-    if _is_depthwise(inputs, outputs, window, groups):
-        return contiguous(windows.weight_grad(contiguous(x), dy, window).transpose(2, 0, 1)).reshape(shape)
+    if _is_depthwise(inputs, outputs, len(size), groups):
+        taps = windows.weight_grad(_repeated(x, outputs), dy, window)
+        return contiguous(taps.transpose(2, 0, 1)).reshape(shape)
     if m := choose_tile(len(x), size, window, inputs, outputs, groups, for_weights=True):
         k, s = window.kernel[0], window.stride[0]
         if s == 1:

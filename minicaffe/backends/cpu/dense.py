@@ -15,6 +15,7 @@ from minicaffe.backends.cpu.tasks import claim
 
 FEW = LANES // 4  # rows that would leave most of a vector idle
 MANY = 64  # rows that pay for rearranging the large matrix, after which their zeros can be skipped
+SMALL = 8192  # values of a matrix that is rearranged sooner than two more kernels begin
 RUN = 1024  # the most of a row that one thread must have to itself; memory is quick only in long runs
 
 
@@ -61,7 +62,7 @@ def _combinations(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
 def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: float | None) -> np.ndarray:
     (rows, depth), columns = a.shape, b.shape[1]
     y = memory.empty((rows, columns), a.dtype)
-    by_columns = b.flags.f_contiguous and depth > 1
+    by_columns = b.flags.f_contiguous and depth > 1 and (rows <= FEW or b.size > SMALL)
     if not (a.size and rows < min(columns, MANY) and (by_columns or (rows <= FEW and b.flags.c_contiguous))):
         multiply(Matrices(a), Matrices(b), Matrices(y), bias, slope)
         return y

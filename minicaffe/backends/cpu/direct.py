@@ -16,6 +16,8 @@ from minicaffe.backends.cpu.sparse import WIDTH
 from minicaffe.backends.cpu.strided import padded, zeros
 from minicaffe.backends.ops import Cache, Shape, Window
 
+FEW_PLACES = 256  # in a batch, with which rearranging the weights costs about as much as using them
+
 
 def _patches(
     x: np.ndarray, first: Shape, kernel: Shape, stride: Shape, step: Shape, size: Shape, groups: int
@@ -89,15 +91,19 @@ def input_grad(dy: np.ndarray, w: np.ndarray, window: Window, size: Shape, cache
     before = tuple(max(0, -min(phase[4] for phase in phases)) for phases in axes)
     ends = (max(first + n + (k - 1) * d for _, _, n, k, first in phases) for phases, d in zip(axes, step))
     dy = padded(dy, before, tuple(b + max(end, n) for b, end, n in zip(before, ends, dy.shape[1:])))
+    packs = math.prod(window.kernel) > 1 or math.prod(dy.shape[:-1]) > FEW_PLACES
     for phase in itertools.product(*axes):
         inputs, taps, count, kernel, first = zip(*phase)
         name = ("direct input", *(part.start for part in taps))
-        if name not in cache:
-            cache[name] = pack(Matrices(w[(slice(None), *taps)].swapaxes(-1, -2), 1, rank + 1))
+        weights = Matrices(w[(slice(None), *taps)].swapaxes(-1, -2), 1, rank + 1)
+        if packs and name not in cache:
+            cache[name] = pack(weights)
         start = tuple(b + f for b, f in zip(before, first))
         patches = _patches(dy, start, kernel, (1,) * rank, step, count, groups)
         out = by_group(dx, groups)[(slice(None), slice(None), *inputs)]
-        multiply(Matrices(patches, 1, rank + 1), cache[name], Matrices(out, 1, rank + 1))
+        multiply(
+            Matrices(patches, 1, rank + 1), cache[name] if packs else weights, Matrices(out, 1, rank + 1)
+        )
     return dx
 
 
@@ -107,12 +113,12 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> n
     patches, dy = _padded_patches(x, window, size, groups), by_group(dy, groups)
     places, taps = range(1, rank + 2), range(rank + 2, patches.ndim)
     # This way round the result is in Caffe's order; the other way skips the zeros that a ReLU left in x.
-    if math.prod(window.kernel) == 1 and inputs >= 32 and outputs < WIDTH:
-        dw = memory.empty((groups, outputs, *window.kernel, inputs), x.dtype)
-        multiply(
-            Matrices(dy.transpose(0, rank + 2, *places), 1), Matrices(patches, 1, rank + 1), Matrices(dw, 1)
-        )
-        return dw.transpose(0, *range(2, dw.ndim), 1)
+    is_narrow = math.prod(window.kernel) == 1 and inputs >= 32 and outputs < WIDTH
+    if is_narrow or math.prod(dy.shape[1:-1]) <= min(outputs, FEW_PLACES):
+        dw = memory.empty((groups, outputs, inputs, *window.kernel), x.dtype)
+        columns = Matrices(np.moveaxis(patches, -1, rank + 2), 1, rank + 1)
+        multiply(Matrices(dy.transpose(0, rank + 2, *places), 1), columns, Matrices(dw, 1))
+        return dw.transpose(0, *range(3, dw.ndim), 2, 1)
     dw = memory.empty((groups, *window.kernel, inputs, outputs), x.dtype)
     transposed = Matrices(patches.transpose(0, *taps, *places), 1, rank + 1)
     multiply(transposed, Matrices(dy, 1, rank + 1), Matrices(dw, 1, rank + 1))
