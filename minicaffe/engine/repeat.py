@@ -80,7 +80,11 @@ class _Stretch:
     def work(self, engine: Engine) -> Array | float:
         if self.training:
             engine.drop_diffs()
-        loss = sum((engine.forward_step(step, self.training) for step in self.steps), 0.0)
+        loss: Array | float = 0.0
+        for step in self.steps:
+            loss = loss + engine.forward_step(step, self.training)
+            if self.training:
+                engine.release_summands(step)
         if self.training:
             engine.backward_all(True, self.freed)
         return loss

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from minicaffe.engine.fusion import MISSING, Chain, Step, find_chains, nodes_of
 from minicaffe.errors import CaffeError, shape_text
 from minicaffe.graph import Graph, Node
 from minicaffe.layers.base import Run
+from minicaffe.layers.eltwise import Eltwise
 
 
 @dataclasses.dataclass(slots=True)
@@ -133,6 +135,18 @@ class Stepper:
             record.run.cache = {}
             self._commit(node, record)
         return self._store(nodes[-1], records[-1], tops)
+
+    def release_summands(self, step: Step) -> None:
+        """Backward has no use for what a sum read. Where BatchNorm made that, it is made again on demand."""
+        node = nodes_of(step)[0]
+        if not (isinstance(node.layer, Eltwise) and node.layer.is_sum and (own := self._records[node.index])):
+            return
+        for place, ((source, _), index) in enumerate(zip(node.sources, node.bottom_ids)):
+            chain, record = self._chain_ends.get(source), self._records[source]
+            if record and record.fused and chain and chain.slope is None and self.writers[index] == source:
+                (x, normalization, _), slot = record.fused, self.blobs[index].data_slot
+                slot.defer(self.ops, functools.partial(normalization.forward, self.ops, x), slot.shape)
+                own.inputs[place] = 0
 
     def _params(self, node: Node) -> list[Array]:
         ops = self.ops

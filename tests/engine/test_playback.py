@@ -40,6 +40,17 @@ ON_DATA = f"""
     r ReLU c > c
     fc InnerProduct c > fc {dense(2)}
     loss SoftmaxWithLoss fc,label > loss"""
+RESIDUAL = f"""
+    in Input > x,label {shaped((4, 3, 5, 5), (4,))}
+    n BatchNorm x > n
+    s Scale n > n {SCALE}
+    c Convolution x > c {conv(3, 1)}
+    cn BatchNorm c > c
+    cs Scale c > c {SCALE}
+    sum Eltwise n,c > sum
+    r ReLU sum > sum
+    fc InnerProduct sum > fc {dense(2)}
+    loss SoftmaxWithLoss fc,label > loss"""
 HOSTED = f"""
     in Input > x,label {shaped((4, 6), (4,))}
     a InnerProduct x > a {dense(5)}
@@ -104,7 +115,14 @@ def meddle(solver, rng, views, seen):
             view *= 0.5
 
 
-NETS = {"mixed": MIXED, "recurrent": RECURRENT, "shared": SHARED, "on data": ON_DATA, "hosted": HOSTED}
+NETS = {
+    "mixed": MIXED,
+    "recurrent": RECURRENT,
+    "shared": SHARED,
+    "on data": ON_DATA,
+    "residual": RESIDUAL,
+    "hosted": HOSTED,
+}
 HABITS = ["step", "frugal step", "forward", "forward and backward"]
 
 
@@ -239,6 +257,17 @@ def test_a_script_that_updates_the_weights_itself_and_then_stops(layers, phase, 
 
     assert_same_bits(script, monkeypatch)
     assert played[9] and played[23]
+
+
+def test_the_terms_of_a_residual_sum_can_be_read_after_a_step():
+    solver = sketch.solver(RESIDUAL, "base_lr: 0.5 lr_policy: 'fixed'")
+    for turn in range(5):
+        sketch.feed(solver.net, turn)
+        solver.step(1)
+        sketch.feed(solver.net, 99)
+        first, second, total = (solver.net.blobs[name].data.copy() for name in ("n", "c", "sum"))
+        np.testing.assert_array_equal(np.maximum(first + second, 0), total)
+        assert first.any() and second.any()
 
 
 def test_a_partial_backward_pass_finds_a_batch_that_playback_overwrote():
