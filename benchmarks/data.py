@@ -141,7 +141,7 @@ def main():
             tool, *words = COMMANDS[name].format(features=features).split()
             return [time_command(home / tool, *words) for home in (Path(sys.executable).parent, args.caffe)]
 
-        print("| a batch of 64, or a whole command | minicaffe, ms | Caffe, ms | speed-up |\n|---|---|---|---|")
+        print("| a batch of 64, or a command | minicaffe, ms | Caffe, ms | speed-up |\n|---|---|---|---|")
         for name in filter(re.compile(args.pattern).search, [*LAYERS, *COMMANDS]):
             ours, theirs = (1000 * statistics.median(times) for times in zip(*(turn(name) for _ in range(3))))
             print(f"| {name} | {ours:.4g} | {theirs:.4g} | {theirs / ours:.2f} |", flush=True)

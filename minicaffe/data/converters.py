@@ -112,13 +112,14 @@ def mean_image(chunks: Iterable[list[bytes]]) -> np.ndarray:
     total, count = None, 0
     for records in chunks:
         items, _ = datums.unpack(records)
-        for batch in [items] if isinstance(items, np.ndarray) else [item[None] for item in items]:
+        alike = isinstance(items, np.ndarray) or len({item.shape for item in items}) == 1
+        for batch in [np.asarray(items)] if alike else [item[None] for item in items]:
             total = np.zeros(batch.shape[1:]) if total is None else total
             if batch.shape[1:] != total.shape:
                 sizes = " and ".join(map(shape_text, (total.shape, batch.shape[1:])))
                 message = f"records 0 and {count} differ in size: {sizes}"
                 raise CaffeError(message, help="convert the images with --resize-height and --resize-width")
-            total += batch.sum(0, np.float64)
+            total += batch.sum(0, np.min_scalar_type(255 * len(batch)) if batch.dtype == np.uint8 else float)
             count += len(batch)
     assert total is not None  # an empty database is refused when it is read
     return (total / count).astype(np.float32)

@@ -15,6 +15,7 @@ from minicaffe.data.transform import Items
 from minicaffe.errors import CaffeError, shape_text
 from minicaffe.proto.caffe_pb2 import Datum
 
+LARGE = 1 << 15  # bytes of an item that costs more to copy than to handle alone
 _CURE = "each record must be a serialized Datum, as minicaffe convert-imageset writes"
 
 
@@ -34,7 +35,7 @@ def unpack(records: Sequence[bytes], channels: int | None = None) -> tuple[Items
     return parallel_map(lambda datum: to_array(datum, channels), datums), labels
 
 
-def _unpack_alike(records: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray] | None:
+def _unpack_alike(records: Sequence[bytes]) -> tuple[Items, np.ndarray] | None:
     """The usual case, without parsing each record: one head, raw pixels, and a short tail with the label."""
     (first,) = parse(records[:1])
     if first.encoded or not first.data:
@@ -45,8 +46,13 @@ def _unpack_alike(records: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray] | N
     labels = [_label(each[end:]) for each in records if each.startswith(head) and 0 <= len(each) - end < 16]
     if len(labels) < len(records) or None in labels:
         return None
-    pixels = np.frombuffer(b"".join([record[start:end] for record in records]), np.uint8)
-    return pixels.reshape(-1, *item.shape), np.array(labels, np.float32)
+    pixels: Items
+    if item.size > LARGE:
+        pixels = [np.ndarray(item.shape, np.uint8, record, start) for record in records]
+    else:
+        joined = b"".join([record[start:end] for record in records])
+        pixels = np.frombuffer(joined, np.uint8).reshape(-1, *item.shape)
+    return pixels, np.array(labels, np.float32)
 
 
 @lru_cache(maxsize=4096)

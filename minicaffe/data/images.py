@@ -98,7 +98,7 @@ def _planes(image: Image, keep_alpha: bool) -> np.ndarray:
     if image.mode.startswith("I"):
         return (np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)[None]
     if image.mode in ("1", "L"):
-        return np.asarray(image.convert("L"))[None]
+        return np.asarray(image if image.mode == "L" else image.convert("L"))[None]
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, and Caffe's are bytes")
     if image.mode == "CMYK":
@@ -139,31 +139,23 @@ def resize(images: np.ndarray, height: int, width: int) -> np.ndarray:
     """Resize the last two axes exactly as OpenCV's INTER_LINEAR does, which for uint8 is in fixed point."""
     if images.shape[-2:] == (height, width):
         return images
-    rows, above, below = _taps(images.shape[-2], height, across=False)
-    columns, left, right = _taps(images.shape[-1], width, across=True)
-    needed, rows = np.unique(rows, return_inverse=True)
-    lines = images[..., needed, :]
-    lines = (lines.take(columns[0], -1) * left + lines.take(columns[1], -1) * right) >> 4
-    upper, lower = (lines.take(index, -2) for index in rows.reshape(2, -1))
-    for part, weight in ((upper, above), (lower, below)):
-        part *= weight[:, None]
-        part >>= 16
-    upper += lower
-    upper += 2
-    upper >>= 2
-    return upper.astype(np.uint8)
+    from minicaffe.backends.cpu import pictures  # Numba is slow to import
+
+    down, across = _taps(images.shape[-2], height, False), _taps(images.shape[-1], width, True)
+    planes = images.reshape(-1, *images.shape[-2:])
+    return pictures.resize(planes, down, across).reshape(*images.shape[:-2], height, width)
 
 
 @lru_cache(maxsize=256)
-def _taps(old: int, new: int, across: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _taps(old: int, new: int, across: bool) -> np.ndarray:
     """The two source pixels of each new one, and their weights out of 2048."""
     centres = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
     if across:  # at the top and bottom OpenCV blends the edge row with itself, which rounds differently
         centres = centres.clip(0, old - 1)
     first = np.floor(centres)
     share = centres - first
-    pixels = np.stack([first, first + 1]).clip(0, old - 1).astype(np.intp)
-    return pixels, np.rint((1 - share) * 2048).astype(np.int32), np.rint(share * 2048).astype(np.int32)
+    pixels = np.stack([first, first + 1]).clip(0, old - 1)
+    return np.array([*pixels, np.rint((1 - share) * 2048), np.rint(share * 2048)], np.int32)
 
 
 def is_image_shape(shape: Shape) -> bool:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
+from minicaffe.backends import thread_count
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -88,7 +90,7 @@ def parallel_map(work: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """`work` of each item, on several threads if the first proves slow, as decoding a photograph is."""
     start = time.thread_time()
     results = [work(item) for item in items[:1]]
-    if time.thread_time() - start < SLOW:
+    if time.thread_time() - start < SLOW / 4:
         return results + [work(item) for item in items[1:]]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "minicaffe-decode") as pool:
+    with ThreadPoolExecutor(min(thread_count(), 8), "minicaffe-decode") as pool:
         return results + list(pool.map(work, items[1:]))

@@ -87,12 +87,11 @@ class Transform:
 
     def __call__(self, items: Items, number: int = 0) -> np.ndarray:
         """Batch `number`, made from these items, as a new float32 array."""
-        if isinstance(items, np.ndarray) and not (self.crop or self.mirror):
-            batch, mean = items.astype(np.float32, order="C"), self.mean_for(items.shape[1:])
-            if mean is not None:
-                batch -= mean
-        else:
-            batch = self._one_by_one(items, number)
+        if not isinstance(items, np.ndarray) or self.crop or self.mirror:
+            return self._one_by_one(items, number)
+        batch, mean = items.astype(np.float32, order="C"), self.mean_for(items.shape[1:])
+        if mean is not None:
+            batch -= mean
         if self.scale != 1:
             batch *= self.scale
         return batch
@@ -123,14 +122,16 @@ class Transform:
         return draws
 
     def _one_by_one(self, items: Items, number: int) -> np.ndarray:
+        from minicaffe.backends.cpu import pictures  # Numba is slow to import
+
         shape = self.shape(items[0].shape)
-        if len(shape) != 3 and (self.mirror or self.mean is not None):
+        if len(shape) != 3:
             raise _error("mirror", f"only images can be mirrored, and the items are {shape_text(shape)}")
-        batch = np.empty((len(items), *shape), np.float32)
-        own, mean = None, None
+        batch = pictures.empty((len(items), *shape))
+        own, mean = None, np.empty(0)
         for item, target, (down, across, flip) in zip(items, batch, self._draws(len(items), number)):
             if item.shape != own:
-                own, mean = item.shape, self.mean_for(item.shape)
+                own, mean = item.shape, self._mean_rows(item.shape)
                 if self.shape(own) != shape:
                     message = (
                         f"one batch holds items of {shape_text(items[0].shape)} and of {shape_text(own)}"
@@ -140,13 +141,16 @@ class Transform:
                         cure = "set force_color or force_gray in transform_param"
                     raise CaffeError(message, help=cure)
             window = self._window(item.shape, down, across)
-            if self.mirror and flip < 0.5:
-                target = target[..., ::-1]
-            if mean is None:
-                target[...] = item[window]
-            else:
-                np.subtract(item[window], mean[window] if mean.shape == own else mean, out=target)
+            part = mean[window] if mean.shape == own else mean
+            pictures.centre(item[window], part, target, self.mirror and flip < 0.5, self.scale)
         return batch
+
+    def _mean_rows(self, item: Shape) -> np.ndarray:
+        """The mean in the shape of an item or of its crop, with every row written out."""
+        mean, crop = self.mean_for(item), self.shape(item)
+        if mean is not None and mean.shape in (item, crop):
+            return mean
+        return np.broadcast_to(np.zeros(crop[-1], np.float32) + (0 if mean is None else mean), crop)
 
     def _window(self, item: Shape, down: float, across: float) -> tuple[slice, ...]:
         if not self.crop:

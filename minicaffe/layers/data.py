@@ -170,6 +170,8 @@ class ImageData(Transformed):
         super().setup()
         if bool(self.param.new_height) != bool(self.param.new_width):
             raise self.error("image_data_param.new_height", "give both new_height and new_width, or neither")
+        self.channels = 3 if self.param.is_color else 1
+        self.size = (self.param.new_height, self.param.new_width) if self.param.new_height else None
         skips = self.param.rand_skip
         self.skip = int(generator(self.context.seed, SKIP).integers(skips)) if skips else 0
 
@@ -182,16 +184,16 @@ class ImageData(Transformed):
         return Order(len(self.listing), self.param.shuffle, self.context.seed)
 
     def load(self, index: int) -> np.ndarray:
-        image = self.listing.load(self.listing.entries[index], 3 if self.param.is_color else 1)
-        size = self.param.new_height, self.param.new_width
-        return images.resize(image, *size) if size[0] else image
+        image = self.listing.load(self.listing.entries[index], self.channels)
+        return images.resize(image, *self.size) if self.size else image
 
     def item_shapes(self) -> list[Shape]:
-        return [self.transform.shape(self.load(0).shape), ()]
+        channels, *size = self.listing.load(self.listing.entries[0], self.channels).shape
+        return [self.transform.shape((channels, *(self.size or size))), ()]
 
     def preprocessing(self) -> Preprocessing:
         size = common_size(self.load(index) for index in spread(len(self.listing)))
-        return self._steps(channels=3 if self.param.is_color else 1, size=size)
+        return self._steps(channels=self.channels, size=size)
 
     def batch(self, number: int) -> list[np.ndarray]:
         chosen = self.share(self.order, self.skip, number).tolist()

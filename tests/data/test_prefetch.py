@@ -1,6 +1,8 @@
 import gc
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -68,6 +70,35 @@ def test_parent_and_child_both_go_on_after_a_fork(all_slow, tmp_path, backend):
             os._exit(2)
     assert labels(range(9, 14)) == [4, 0, 1, 2, 3]
     assert os.waitpid(child, 0)[1] == 0
+
+
+FORK_DURING_A_BATCH = """
+import os, threading, time
+from minicaffe.data import prefetch
+from minicaffe.backends.cpu import pictures
+
+prefetch.SLOW, begun, prefetcher = 1e-12, threading.Event(), prefetch.Prefetcher()
+
+def make(number):
+    if threading.current_thread() is not threading.main_thread():
+        begun.set()
+        time.sleep(0.2)
+    return pictures.empty((1 << 20,))
+
+for number in range(99):
+    prefetcher.get(number, make)
+    if begun.wait(0.01):
+        break
+if not os.fork():
+    os._exit(len(make(0)) != 1 << 20)
+print(begun.is_set(), os.wait()[1])
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_fork_waits_for_a_batch_that_still_needs_memory():
+    done = subprocess.run([sys.executable, "-c", FORK_DURING_A_BATCH], capture_output=True, timeout=60)
+    assert done.stdout.split() == [b"True", b"0"]
 
 
 def test_parallel_map_keeps_the_order(all_slow):

@@ -210,6 +210,5 @@ class _Source(threading.local):
 
 source = _Source()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=common.lock.acquire, after_in_parent=common.lock.release, after_in_child=common.lock.release
-    )
+    # Holding the lock over the fork could stall a batch that the fork waits for. At worst a block is lost.
+    os.register_at_fork(after_in_child=lambda: setattr(common, "lock", threading.Lock()))

@@ -1,0 +1,80 @@
+"""Kernels for images on their way into a net. They run on the threads that fetch data, outside the pool."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minicaffe.backends.cpu import memory
+from minicaffe.backends.cpu.compiler import inlined, kernel
+from minicaffe.backends.cpu.simd import at
+from minicaffe.backends.cpu.strided import head
+from minicaffe.backends.ops import Shape
+
+
+@inlined
+def _centre_row(source: Any, step: int, means: Any, to: Any, width: int, mirror: bool, scale: Any) -> None:
+    if mirror:
+        for x in range(width):
+            to[width - 1 - x] = (np.float32(source[x * step]) - means[x]) * scale
+    else:
+        for x in range(width):
+            to[x] = (np.float32(source[x * step]) - means[x]) * scale
+
+
+@kernel
+def _centre(
+    image: Any, strides: Any, mean: Any, mean_strides: Any, out: Any, mirror: bool, scale: Any
+) -> None:
+    channels, height, width = out.shape
+    for c in range(channels):
+        for y in range(height):
+            source, to = at(image, c * strides[0] + y * strides[1]), at(out, (c * height + y) * width)
+            means = at(mean, c * mean_strides[0] + y * mean_strides[1])
+            if strides[2] == 1:  # constants let the loop be vectorised
+                _centre_row(source, 1, means, to, width, mirror, scale)
+            elif strides[2] == 3:
+                _centre_row(source, 3, means, to, width, mirror, scale)
+            else:
+                _centre_row(source, strides[2], means, to, width, mirror, scale)
+
+
+def empty(shape: Shape) -> np.ndarray:
+    """Room for a batch. The system would take as long to clear new pages as it takes to fill them."""
+    return memory.empty(shape, np.dtype(np.float32))
+
+
+def _steps(x: np.ndarray) -> tuple[int, ...]:
+    return tuple([stride // x.itemsize for stride in x.strides])
+
+
+def centre(image: np.ndarray, mean: np.ndarray, out: np.ndarray, mirror: bool, scale: np.float32) -> None:
+    """out = (image - mean) scale, on three axes. `out` and each row of `mean` must be contiguous."""
+    image = image if image.dtype == np.uint8 else np.require(image, np.float32, "A")
+    _centre(head(image), _steps(image), head(mean), _steps(mean), out, mirror, scale)
+
+
+@kernel
+def _resize(image: Any, strides: Any, down: Any, across: Any, lines: Any, out: Any) -> None:
+    planes, height, width = out.shape
+    for plane in range(planes):
+        for y in range(height):
+            for side in range(2):
+                source, line = (
+                    at(image, plane * strides[0] + down[side, y] * strides[1]),
+                    at(lines, side * width),
+                )
+                for x in range(width):
+                    left, right = source[across[0, x] * strides[2]], source[across[1, x] * strides[2]]
+                    line[x] = (left * across[2, x] + right * across[3, x]) >> 4
+            to, above, below = at(out, (plane * height + y) * width), down[2, y], down[3, y]
+            for x in range(width):
+                to[x] = ((lines[x] * above >> 16) + (lines[width + x] * below >> 16) + 2) >> 2
+
+
+def resize(planes: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
+    """Blend bytes in OpenCV's fixed point. Each new row or column has two sources, and then their weights."""
+    out = np.empty((len(planes), down.shape[1], across.shape[1]), np.uint8)
+    _resize(head(planes), _steps(planes), down, across, np.empty(2 * out.shape[2], np.int32), out)
+    return out
