@@ -310,9 +310,10 @@ def _plan(
         and tasks() < (8 if packed else 3) * workers
         and block_m * block_n * part_k > 2 * TASK_WORK
     ):
-        if block_n > max(2 * LANES, unit) and block_n > block_m:
+        # Each block of columns would transpose A again.
+        if block_n > max(2 * LANES, unit) and block_n > block_m * (4 if skips == BY_COPY else 1):
             block_n = even(n, block_n // 2 + unit - 1, unit)
-        elif block_m > 2 * ROWS and (not streams or tasks() % workers):
+        elif block_m > 2 * ROWS and (not streams or tasks() % workers or n % block_n):
             block_m = even(m, block_m // 2 + STRIP - 1, STRIP)
         else:
             break
