@@ -22,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 from nets import NETS
+from worker import untuned_environment
 
 import minicaffe
 from minicaffe import backends
@@ -81,7 +82,7 @@ def direct_flops(net, train):
 def measure(pythons, mode, folder, args):
     """Each engine's median seconds and peak megabytes."""
     threads = str(backends.thread_count())
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    environment = untuned_environment()
     environment |= {"OMP_NUM_THREADS": threads, "GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore"}
     times, memory = {engine: [] for engine in pythons}, {}
     with contextlib.ExitStack() as stack:

@@ -17,6 +17,7 @@ import h5py
 import numpy as np
 from nets import NETS
 from PIL import Image
+from worker import untuned_environment
 
 COUNT = {"photos": 1500, "digits": 30000}
 CROP = "transform_param { crop_size: 227 mirror: true mean_value: [104, 117, 123] }"
@@ -73,7 +74,7 @@ print((time.perf_counter() - start) / count)
 
 
 def run(*command):
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    environment = untuned_environment()
     return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
 
 

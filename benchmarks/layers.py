@@ -15,6 +15,7 @@ import tempfile
 import time
 
 import numpy as np
+from worker import untuned_environment
 
 IMAGE, SMALL, ROWS = (16, 67, 57, 57), (1, 19, 13, 13), (256, 1000)
 FILLER = 'weight_filler { type: "gaussian" std: 0.1 }'
@@ -157,7 +158,7 @@ def work(engine, word):
 
 
 def main(caffe_python, word=""):
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    environment = untuned_environment()
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryDirectory() as folder:
         options.update(cwd=folder, env=dict(environment, GLOG_minloglevel="2"))

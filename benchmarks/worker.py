@@ -76,6 +76,11 @@ def opencv(engine, train, x, threads):
     return run
 
 
+def untuned_environment():
+    """Without settings that would hold OpenBLAS back."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+
+
 def peak_megabytes():
     with open("/proc/self/status") as status:  # unlike getrusage, this does not count the parent's
         return next(int(line.split()[1]) / 1024 for line in status if line.startswith("VmHWM"))

@@ -142,7 +142,7 @@ class Transform:
                     raise CaffeError(message, help=cure)
             window = self._window(item.shape, down, across)
             part = mean[window] if mean.shape == own else mean
-            pictures.centre(item[window], part, target, self.mirror and flip < 0.5, self.scale)
+            pictures.subtract_mean(item[window], part, target, self.mirror and flip < 0.5, self.scale)
         return batch
 
     def _mean_rows(self, item: Shape) -> np.ndarray:

@@ -61,14 +61,10 @@ class _Stretch:
             if any(node.loss_weights)
             for index in node.top_ids
         }
-        # Blobs that come from outside and are overwritten here, with the last node to do so.
-        last = {index: node.index for node in self.nodes for index in node.top_ids}
-        self._overwrites = [
-            (index, last[index])
-            for node in self.nodes
-            for index, (source, _) in zip(node.bottom_ids, node.sources)
-            if index in last and not (self.indices[0] <= source and engine.graph.nodes[source].layer.is_pure)
-        ]
+        # The last node to write each blob that has several writers.
+        self._writers = {
+            index: node.index for node in self.nodes for index in node.top_ids if index in engine._overwritten
+        }
         self.habit = Habit()
         self._moving: Collection[Slot] = ()
         self._changes = 0  # passes in a row that found new weights
@@ -101,7 +97,7 @@ class _Stretch:
         counts = engine.counts
         for index in self.indices:
             counts[index] += 1
-        for index, writer in self._overwrites:
+        for index, writer in self._writers.items():
             engine.writers[index] = writer
         for index, (_, after) in self.states.items():
             engine.states[index] = [array.copy() for array in after]

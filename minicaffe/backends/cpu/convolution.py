@@ -63,7 +63,7 @@ def choose_tile(
     costs: dict[int, float] = {0: groups * inputs * outputs * k * k * (places + PER_WEIGHT)}
     sizes, per_value = TILES.get(r, ()), PER_VALUE
     if for_weights and sizes and winograd.sums_in_cache(folded, outputs):
-        sizes = (4,)
+        sizes = (winograd.CACHED_TILE,)
     elif for_weights:
         per_value = PER_GRADIENT_VALUE
     for m in sizes:

@@ -14,7 +14,7 @@ from minicaffe.backends.ops import Shape
 
 
 @inlined
-def _centre_row(source: Any, step: int, means: Any, to: Any, width: int, mirror: bool, scale: Any) -> None:
+def _subtract_row(source: Any, step: int, means: Any, to: Any, width: int, mirror: bool, scale: Any) -> None:
     if mirror:
         for x in range(width):
             to[width - 1 - x] = (np.float32(source[x * step]) - means[x]) * scale
@@ -24,7 +24,7 @@ def _centre_row(source: Any, step: int, means: Any, to: Any, width: int, mirror:
 
 
 @kernel
-def _centre(
+def _subtract(
     image: Any, strides: Any, mean: Any, mean_strides: Any, out: Any, mirror: bool, scale: Any
 ) -> None:
     channels, height, width = out.shape
@@ -33,11 +33,11 @@ def _centre(
             source, to = at(image, c * strides[0] + y * strides[1]), at(out, (c * height + y) * width)
             means = at(mean, c * mean_strides[0] + y * mean_strides[1])
             if strides[2] == 1:  # constants let the loop be vectorised
-                _centre_row(source, 1, means, to, width, mirror, scale)
+                _subtract_row(source, 1, means, to, width, mirror, scale)
             elif strides[2] == 3:
-                _centre_row(source, 3, means, to, width, mirror, scale)
+                _subtract_row(source, 3, means, to, width, mirror, scale)
             else:
-                _centre_row(source, strides[2], means, to, width, mirror, scale)
+                _subtract_row(source, strides[2], means, to, width, mirror, scale)
 
 
 def empty(shape: Shape) -> np.ndarray:
@@ -49,10 +49,12 @@ def _steps(x: np.ndarray) -> tuple[int, ...]:
     return tuple([stride // x.itemsize for stride in x.strides])
 
 
-def centre(image: np.ndarray, mean: np.ndarray, out: np.ndarray, mirror: bool, scale: np.float32) -> None:
+def subtract_mean(
+    image: np.ndarray, mean: np.ndarray, out: np.ndarray, mirror: bool, scale: np.float32
+) -> None:
     """out = (image - mean) scale, on three axes. `out` and each row of `mean` must be contiguous."""
     image = image if image.dtype == np.uint8 else np.require(image, np.float32, "A")
-    _centre(head(image), _steps(image), head(mean), _steps(mean), out, mirror, scale)
+    _subtract(head(image), _steps(image), head(mean), _steps(mean), out, mirror, scale)
 
 
 @kernel

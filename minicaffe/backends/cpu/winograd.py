@@ -37,6 +37,8 @@ from minicaffe.backends.ops import Cache, Shape
 
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
 SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read again for every few tiles
+BYTES_PER_TILE = 1 << 16  # of those weights, that one of a thread's tiles makes it worth reading
+CACHED_TILE = 4  # the tile size of weight gradients that are summed in the cache
 
 
 class _Tiling(NamedTuple):
@@ -160,7 +162,7 @@ def forward(
     tiling = _Tiling.of(size, m, w.shape[1], len(w))
     count = len(x) * tiling.grid[0] * tiling.grid[1]
     # Both ways give the same bits, so the thread count may choose between them.
-    if _fits_one_kernel(u) and count >= max(2 * ROWS, u.view.nbytes >> 16) * thread_count():
+    if _fits_one_kernel(u) and count >= max(2 * ROWS, u.view.nbytes // BYTES_PER_TILE) * thread_count():
         each = even(count, min(MOST_TILES, count // (2 * thread_count())), ROWS)
         tiling.convolve((INPUT, OUTPUT), x, u, y, pad, each, bias, 1.0 if slope is None else slope)
         return y
@@ -192,7 +194,7 @@ def input_grad(dy: np.ndarray, w: np.ndarray, pad: Shape, size: Shape, m: int, c
 
 
 def sums_in_cache(inputs: int, outputs: int) -> bool:
-    """Whether a core can keep a group's transformed weight gradient while tiles of 4 x 4 go by."""
+    """Whether a core can keep a group's transformed weight gradient while the tiles go by."""
     return min(inputs, outputs) >= LINE and inputs * outputs <= 128 * LANES
 
 
@@ -216,7 +218,7 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, r: int, pad: Shape, m: int, group
     x, dy = contiguous(x), contiguous(dy)
     inputs, outputs = x.shape[-1] // groups, dy.shape[-1]
     tiling, kernels = _Tiling.of(dy.shape[1:3], m, r, groups), _Tiling(m, r, groups)
-    if m == 4 and sums_in_cache(inputs, outputs // groups):
+    if m == CACHED_TILE and sums_in_cache(inputs, outputs // groups):
         return _small_weight_grad(x, dy, pad, tiling)
     du = kernels.buffer(inputs, outputs, x.dtype)
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
