@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minicaffe.backends.cpu.noted import plain
-from minicaffe.backends.cpu.recording import Unrecordable
+from minicaffe.backends.cpu.runtime.recording import Unrecordable
 from minicaffe.backends.ops import Array
 from minicaffe.blob import Blob, Slot
 from minicaffe.engine.fusion import Step, nodes_of

@@ -13,10 +13,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory, threads
 from minicaffe.backends.cpu.noted import Noted, NotedOps, noted, plain
-from minicaffe.backends.cpu.recording import Tape, Unrecordable, paused
-from minicaffe.backends.cpu.strided import clear, copy
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.recording import Tape, Unrecordable, paused
+from minicaffe.backends.cpu.runtime.strided import clear, copy
 from minicaffe.backends.ops import Array, Ops
 from minicaffe.blob import Blob, Slot
 from minicaffe.errors import CaffeError

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import sketch
 
-from minicaffe.backends.cpu import formula
+from minicaffe.backends.cpu.elementwise import formula
 from minicaffe.backends.cpu.noted import Noted
 from minicaffe.backends.cpu.ops import CpuOps
 from minicaffe.backends.ops import product_plus

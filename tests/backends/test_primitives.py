@@ -6,8 +6,11 @@ import pytest
 from naive import assert_close
 
 from minicaffe.backends import rules
-from minicaffe.backends.cpu import convolution, gemm, strided, winograd
+from minicaffe.backends.cpu.convolution import dispatch as convolution
+from minicaffe.backends.cpu.convolution import winograd
 from minicaffe.backends.cpu.ops import CpuOps
+from minicaffe.backends.cpu.products import gemm
+from minicaffe.backends.cpu.runtime import strided
 from minicaffe.backends.ops import Gate, Window
 
 ops = CpuOps(np.dtype(np.float32))

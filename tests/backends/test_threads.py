@@ -14,7 +14,7 @@ from sketch import conv, dense, shaped
 
 import minicaffe
 from minicaffe import backends
-from minicaffe.backends.cpu import memory
+from minicaffe.backends.cpu.runtime import memory
 
 LAYERS = f"""
     in Input > x,label {shaped((16, 3, 24, 24), (16,))}

@@ -11,7 +11,7 @@ from sketch import FILLERS, MIXED, SCALE, conv, dense, shaped
 
 import minicaffe
 from minicaffe import CaffeError
-from minicaffe.backends.cpu import memory
+from minicaffe.backends.cpu.runtime import memory
 from minicaffe.engine import routine, thrift
 from minicaffe.formats.prototxt import parse_net, parse_solver
 from minicaffe.layers.base import Layer

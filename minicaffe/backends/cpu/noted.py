@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import formula
-from minicaffe.backends.cpu.recording import Unrecordable, derive, mapped
+from minicaffe.backends.cpu.elementwise import formula
+from minicaffe.backends.cpu.runtime.recording import Unrecordable, derive, mapped
 from minicaffe.backends.ops import Key, Ops
 
 _SHAPE_ONLY = {np.zeros_like, np.ones_like, np.empty_like, np.shape, np.ndim, np.size, np.result_type}

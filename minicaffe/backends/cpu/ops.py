@@ -9,20 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import (
-    convolution,
-    dense,
-    formula,
-    interpreter,
-    memory,
-    pointwise,
-    update,
-    windows,
-)
-from minicaffe.backends.cpu.gemm import Matrices, multiply
-from minicaffe.backends.cpu.lrn import lrn
-from minicaffe.backends.cpu.recording import derive, perform
-from minicaffe.backends.cpu.strided import channels_first, contiguous, copied, copy, pixels, zeros
+from minicaffe.backends.cpu.convolution import dispatch, windows
+from minicaffe.backends.cpu.elementwise import formula, interpreter, pointwise
+from minicaffe.backends.cpu.elementwise.lrn import lrn
+from minicaffe.backends.cpu.products import dense, update
+from minicaffe.backends.cpu.products.gemm import Matrices, multiply
+from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.cpu.runtime.recording import derive, perform
+from minicaffe.backends.cpu.runtime.strided import channels_first, contiguous, copied, copy, pixels, zeros
 from minicaffe.backends.ops import (
     Array,
     Cache,
@@ -175,15 +169,15 @@ class CpuOps(Ops):
         bias: Array | None = None,
         slope: float | None = None,
     ) -> Array:
-        return convolution.forward(x, weights, window, groups, cache, _vector(bias), slope)
+        return dispatch.forward(x, weights, window, groups, cache, _vector(bias), slope)
 
     def convolve_input_grad(
         self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, cache: Cache
     ) -> Array:
-        return convolution.input_grad(dy, weights, size, window, groups, cache)
+        return dispatch.input_grad(dy, weights, size, window, groups, cache)
 
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
-        return convolution.weight_grad(x, dy, window, groups)
+        return dispatch.weight_grad(x, dy, window, groups)
 
     def max_pool(self, x: Array, window: Window, size: Shape) -> tuple[Array, Array]:
         y, winners = windows.max_pool(pixels(x), window, size)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory
-from minicaffe.backends.cpu.compiler import inlined, kernel
-from minicaffe.backends.cpu.simd import at
-from minicaffe.backends.cpu.strided import head
+from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.cpu.runtime.compiler import inlined, kernel
+from minicaffe.backends.cpu.runtime.simd import at
+from minicaffe.backends.cpu.runtime.strided import head
 from minicaffe.backends.ops import Shape
 
 

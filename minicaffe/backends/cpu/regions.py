@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.simd import LANES, load, select, splat, store
-from minicaffe.backends.cpu.strided import channels_first, pixels
-from minicaffe.backends.cpu.tasks import claim
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.compiler import kernel
+from minicaffe.backends.cpu.runtime.simd import LANES, load, select, splat, store
+from minicaffe.backends.cpu.runtime.strided import channels_first, pixels
+from minicaffe.backends.cpu.runtime.tasks import claim
 from minicaffe.backends.ops import Array, Shape
 
 Bins = tuple[Array, Array, Array]

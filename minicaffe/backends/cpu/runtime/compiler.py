@@ -22,9 +22,9 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wra
 
 def _cache_folder() -> str:
     """Named for the sources, because Numba overlooks changes to functions in other files."""
-    here = Path(__file__).parent
+    here = Path(__file__).parents[1]
     digest = hashlib.sha256()
-    for source in sorted([*here.glob("*.py"), here.parent / "rules.py"]):
+    for source in sorted([*here.rglob("*.py"), here.parent / "rules.py"]):
         digest.update(source.read_bytes())
     home = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(home, "minicaffe", digest.hexdigest()[:16])
@@ -64,7 +64,7 @@ def _announce() -> None:
 
 class _Announcer(event.Listener):
     def on_start(self, event: Any) -> None:
-        if event.data["dispatcher"].py_func.__module__.startswith(__package__):
+        if event.data["dispatcher"].py_func.__module__.startswith("minicaffe."):
             _announce()
 
     def on_end(self, event: Any) -> None:

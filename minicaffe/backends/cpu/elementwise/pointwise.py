@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.simd import LANES, at, fma, load, prefetch, rectify, select, splat, store
-from minicaffe.backends.cpu.strided import channels_first, channels_last, contiguous, head
-from minicaffe.backends.cpu.tasks import claim
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.compiler import kernel
+from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, prefetch, rectify, select, splat, store
+from minicaffe.backends.cpu.runtime.strided import channels_first, channels_last, contiguous, head
+from minicaffe.backends.cpu.runtime.tasks import claim
 from minicaffe.backends.ops import Gate
 
 RUN = 1024  # the row length, where channels do not matter

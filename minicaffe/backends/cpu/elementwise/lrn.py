@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.simd import LANES, at, fma, load, store
-from minicaffe.backends.cpu.strided import channels_first, head, pixels
-from minicaffe.backends.cpu.tasks import claim, workspace
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.compiler import kernel
+from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, store
+from minicaffe.backends.cpu.runtime.strided import channels_first, head, pixels
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.rules import sqrt
 
 PIXELS = 8  # at a time, so that a stage's stores have landed before the next reads across them

@@ -7,10 +7,13 @@ import math
 
 import numpy as np
 
-from minicaffe.backends.cpu import direct, memory, windows, winograd
-from minicaffe.backends.cpu.pointwise import add_up
-from minicaffe.backends.cpu.simd import LANES
-from minicaffe.backends.cpu.strided import (
+from minicaffe.backends.cpu.convolution import direct, windows, winograd
+from minicaffe.backends.cpu.convolution.toom_cook import LINE
+from minicaffe.backends.cpu.elementwise.pointwise import add_up
+from minicaffe.backends.cpu.products.tile import ROWS
+from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.cpu.runtime.simd import LANES
+from minicaffe.backends.cpu.runtime.strided import (
     channels_first,
     channels_last,
     contiguous,
@@ -20,8 +23,6 @@ from minicaffe.backends.cpu.strided import (
     pixels,
     zeros,
 )
-from minicaffe.backends.cpu.tile import ROWS
-from minicaffe.backends.cpu.toom_cook import LINE
 from minicaffe.backends.ops import Cache, Shape, Window
 
 # Costs, in the time of one multiply-add in a matrix product.

@@ -12,8 +12,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.polynomial import polynomial
 
-from minicaffe.backends.cpu.compiler import subroutine
-from minicaffe.backends.cpu.simd import INT64, Emitter, emit_rectify, emitted
+from minicaffe.backends.cpu.runtime.compiler import subroutine
+from minicaffe.backends.cpu.runtime.simd import INT64, Emitter, emit_rectify, emitted
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
 LINE = 16  # channels transformed at once, and so the fewest that an image may have

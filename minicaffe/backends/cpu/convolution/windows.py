@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.compiler import inlined, kernel, subroutine
-from minicaffe.backends.cpu.pointwise import add_up
-from minicaffe.backends.cpu.simd import (
+from minicaffe.backends.cpu.elementwise.pointwise import add_up
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
+from minicaffe.backends.cpu.runtime.simd import (
     LANES,
     at,
     distance,
@@ -26,8 +26,8 @@ from minicaffe.backends.cpu.simd import (
     splat,
     store,
 )
-from minicaffe.backends.cpu.strided import head
-from minicaffe.backends.cpu.tasks import claim, workspace
+from minicaffe.backends.cpu.runtime.strided import head
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.ops import Shape, Window
 
 SWEEP = 4 * LANES  # what a group writes at each step, and so fetches of the next row

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory
+from minicaffe.backends.cpu.runtime import memory
 
 PAGE = 256  # integers; more than any kernel's arguments take
 

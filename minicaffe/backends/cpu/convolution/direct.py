@@ -10,10 +10,10 @@ import math
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory
-from minicaffe.backends.cpu.gemm import Matrices, multiply, pack
-from minicaffe.backends.cpu.sparse import WIDTH
-from minicaffe.backends.cpu.strided import padded, zeros
+from minicaffe.backends.cpu.products.gemm import Matrices, multiply, pack
+from minicaffe.backends.cpu.products.sparse import WIDTH
+from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.cpu.runtime.strided import padded, zeros
 from minicaffe.backends.ops import Cache, Shape, Window
 
 FEW_PLACES = 256  # in a batch, with which rearranging the weights costs about as much as using them

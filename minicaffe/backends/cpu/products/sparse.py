@@ -13,9 +13,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from minicaffe.backends.cpu.compiler import subroutine
-from minicaffe.backends.cpu.simd import INT64, LANES, LARGE_CACHE, Emitter, emitted
-from minicaffe.backends.cpu.tile import emit_finish
+from minicaffe.backends.cpu.products.tile import emit_finish
+from minicaffe.backends.cpu.runtime.compiler import subroutine
+from minicaffe.backends.cpu.runtime.simd import INT64, LANES, LARGE_CACHE, Emitter, emitted
 
 # Terms that one mask covers. That many rows of a strip stay in the first-level cache.
 CHUNK = 64 if LARGE_CACHE else 1024 // LANES

@@ -15,13 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minicaffe.backends import thread_count
-from minicaffe.backends.cpu import memory, threads
-from minicaffe.backends.cpu.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
-from minicaffe.backends.cpu.pointwise import add_up
-from minicaffe.backends.cpu.simd import LANES
-from minicaffe.backends.cpu.strided import contiguous, head, zeros
-from minicaffe.backends.cpu.tile import ROWS
-from minicaffe.backends.cpu.toom_cook import (
+from minicaffe.backends.cpu.convolution.toom_cook import (
     INPUT,
     INPUT_GRAD,
     LINE,
@@ -32,7 +26,13 @@ from minicaffe.backends.cpu.toom_cook import (
     WEIGHTS,
     matrix_for,
 )
-from minicaffe.backends.cpu.winograd_kernels import MOST_TILES, convolver, correlator, transformer
+from minicaffe.backends.cpu.convolution.winograd_kernels import MOST_TILES, convolver, correlator, transformer
+from minicaffe.backends.cpu.elementwise.pointwise import add_up
+from minicaffe.backends.cpu.products.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
+from minicaffe.backends.cpu.products.tile import ROWS
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.simd import LANES
+from minicaffe.backends.cpu.runtime.strided import contiguous, head, zeros
 from minicaffe.backends.ops import Cache, Shape
 
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory, pointwise, threads
-from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.gemm import Matrices, even, multiply, pack
-from minicaffe.backends.cpu.simd import LANES, at, fma, load, splat, store, total
-from minicaffe.backends.cpu.strided import contiguous, head
-from minicaffe.backends.cpu.tasks import claim
+from minicaffe.backends.cpu.elementwise import pointwise
+from minicaffe.backends.cpu.products.gemm import Matrices, even, multiply, pack
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.compiler import kernel
+from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, splat, store, total
+from minicaffe.backends.cpu.runtime.strided import contiguous, head
+from minicaffe.backends.cpu.runtime.tasks import claim
 
 FEW = LANES // 4  # rows that would leave most of a vector idle
 MANY = 64  # rows that pay for rearranging the large matrix, after which their zeros can be skipped

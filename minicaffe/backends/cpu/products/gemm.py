@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minicaffe.backends import thread_count
-from minicaffe.backends.cpu import memory, sparse, threads
-from minicaffe.backends.cpu.compiler import kernel, subroutine
-from minicaffe.backends.cpu.pointwise import add_up
-from minicaffe.backends.cpu.simd import LANES, at, move, prefetch, table
-from minicaffe.backends.cpu.strided import (
+from minicaffe.backends.cpu.elementwise.pointwise import add_up
+from minicaffe.backends.cpu.products import sparse
+from minicaffe.backends.cpu.products.tile import ROWS, tile
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
+from minicaffe.backends.cpu.runtime.simd import LANES, at, move, prefetch, table
+from minicaffe.backends.cpu.runtime.strided import (
     Axis,
     clear,
     copy,
@@ -27,8 +29,7 @@ from minicaffe.backends.cpu.strided import (
     merged,
     offsets,
 )
-from minicaffe.backends.cpu.tasks import claim, workspace
-from minicaffe.backends.cpu.tile import ROWS, tile
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.ops import Shape
 
 STRIP = 2 * ROWS  # the width in which a transposed A is copied

@@ -17,8 +17,8 @@ from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from minicaffe.backends.cpu.compiler import kernel, subroutine
-from minicaffe.backends.cpu.simd import INT32, INT64, ON_X86, Emitter, at, emitted
+from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
+from minicaffe.backends.cpu.runtime.simd import INT32, INT64, ON_X86, Emitter, at, emitted
 
 # A team is a table with a row of LINE integers for the job, and then one for each thread: its queue.
 LINE = 16

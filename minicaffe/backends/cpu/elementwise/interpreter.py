@@ -11,8 +11,8 @@ from typing import Any
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from minicaffe.backends.cpu.compiler import inlined, kernel, subroutine
-from minicaffe.backends.cpu.simd import (
+from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
+from minicaffe.backends.cpu.runtime.simd import (
     INT32,
     LANES,
     Emitter,
@@ -26,8 +26,8 @@ from minicaffe.backends.cpu.simd import (
     store,
     table,
 )
-from minicaffe.backends.cpu.strided import offsets
-from minicaffe.backends.cpu.tasks import claim, keep_denormals, workspace
+from minicaffe.backends.cpu.runtime.strided import offsets
+from minicaffe.backends.cpu.runtime.tasks import claim, keep_denormals, workspace
 from minicaffe.backends.rules import sign, sqrt
 
 RUN = 256  # values at a time

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minicaffe.backends.cpu import interpreter, memory, threads
-from minicaffe.backends.cpu.interpreter import BATCH, CONSTANT, INPUT, LONGEST, NOTHING, RUN
-from minicaffe.backends.cpu.strided import copy, encode, head, merged
+from minicaffe.backends.cpu.elementwise import interpreter
+from minicaffe.backends.cpu.elementwise.interpreter import BATCH, CONSTANT, INPUT, LONGEST, NOTHING, RUN
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.strided import copy, encode, head, merged
 from minicaffe.backends.ops import Shape, identity
 
 Program = tuple[np.ndarray, np.ndarray]  # its lines, and their constants

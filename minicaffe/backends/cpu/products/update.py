@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minicaffe.backends.cpu import memory, sparse, threads
-from minicaffe.backends.cpu.compiler import inlined, kernel
-from minicaffe.backends.cpu.gemm import BLOCK_FLOATS, Matrices, even, pack
-from minicaffe.backends.cpu.recording import perform
-from minicaffe.backends.cpu.simd import LANES, at, load, splat, store, table
-from minicaffe.backends.cpu.strided import contiguous, head
-from minicaffe.backends.cpu.tasks import claim, workspace
-from minicaffe.backends.cpu.tile import ROWS, UNROLL, tile
+from minicaffe.backends.cpu.products import sparse
+from minicaffe.backends.cpu.products.gemm import BLOCK_FLOATS, Matrices, even, pack
+from minicaffe.backends.cpu.products.tile import ROWS, UNROLL, tile
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.compiler import inlined, kernel
+from minicaffe.backends.cpu.runtime.recording import perform
+from minicaffe.backends.cpu.runtime.simd import LANES, at, load, splat, store, table
+from minicaffe.backends.cpu.runtime.strided import contiguous, head
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.rules import HISTORY_LENGTH, SGD, Update, step
 
 inlined(step)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends import thread_count
-from minicaffe.backends.cpu import recording
-from minicaffe.backends.cpu.memory import aligned
-from minicaffe.backends.cpu.tasks import AWAKE, LINE, NOTE, RANK, SCRATCH, SIZE, TASKS, repeat, serve
+from minicaffe.backends.cpu.runtime import recording
+from minicaffe.backends.cpu.runtime.memory import aligned
+from minicaffe.backends.cpu.runtime.tasks import AWAKE, LINE, NOTE, RANK, SCRATCH, SIZE, TASKS, repeat, serve
 
 WORKSPACE = 1 << 19  # floats that a kernel may use without asking
 GRAIN = 1 << 14  # elements of light work that are worth a task

@@ -12,10 +12,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from minicaffe.backends.cpu import memory, recording, threads
-from minicaffe.backends.cpu.compiler import kernel, subroutine
-from minicaffe.backends.cpu.simd import INT32, INT64, LANES, Emitter, at, emitted, load, store, table
-from minicaffe.backends.cpu.tasks import claim
+from minicaffe.backends.cpu.runtime import memory, recording, threads
+from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
+from minicaffe.backends.cpu.runtime.simd import INT32, INT64, LANES, Emitter, at, emitted, load, store, table
+from minicaffe.backends.cpu.runtime.tasks import claim
 from minicaffe.backends.ops import Shape
 
 # Several array axes that act as one: (length, stride in elements) for each, outermost first.

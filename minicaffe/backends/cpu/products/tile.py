@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from minicaffe.backends.cpu.simd import INT64, LANES, Emitter, emit_rectify, emitted
+from minicaffe.backends.cpu.runtime.simd import INT64, LANES, Emitter, emit_rectify, emitted
 
 ROWS = 6  # with two registers a row and three for the factors, this fills AVX2's sixteen
 UNROLL = 8

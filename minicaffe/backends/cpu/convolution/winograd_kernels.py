@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from minicaffe.backends.cpu.compiler import kernel
-from minicaffe.backends.cpu.gemm import UNCUT_DEPTH
-from minicaffe.backends.cpu.simd import LANES, at, distance, table
-from minicaffe.backends.cpu.tasks import claim, workspace
-from minicaffe.backends.cpu.tile import ROWS, tile
-from minicaffe.backends.cpu.toom_cook import INPUT, LINE, OUTPUT_GRAD, locate, transform
+from minicaffe.backends.cpu.convolution.toom_cook import INPUT, LINE, OUTPUT_GRAD, locate, transform
+from minicaffe.backends.cpu.products.gemm import UNCUT_DEPTH
+from minicaffe.backends.cpu.products.tile import ROWS, tile
+from minicaffe.backends.cpu.runtime.compiler import kernel
+from minicaffe.backends.cpu.runtime.simd import LANES, at, distance, table
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 
 MOST_TILES = 4 * ROWS  # at a time, in a task that does all three stages
 

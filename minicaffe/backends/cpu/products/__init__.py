@@ -1,0 +1,1 @@
+"""Matrix products, and the update that can be fused with one."""

@@ -1,0 +1,1 @@
+"""What every kernel stands on: the compiler, vectors, threads, memory and the tape of calls."""
