@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from minicaffe.backends import rules
-from minicaffe.backends.jax import windows
+from minicaffe.backends.jax import convolution, windows
 from minicaffe.backends.ops import Array, Cache, Gate, Key, Ops, Packed, Shape, Window
 
 
@@ -131,7 +131,7 @@ class JaxOps(Ops):
         return x if slope is None else self.rectify(x, slope)
 
     def _product(self, a: Array, b: Array) -> Array:
-        return jnp.matmul(a.astype(self._operand), b.astype(self._operand), precision=self._level)
+        return jnp.matmul(*self._operands(a, b), precision=self._level)
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
         return self._finish(self._product(a, b), bias, slope)
@@ -139,9 +139,8 @@ class JaxOps(Ops):
     def weight_grad(self, a: Array, b: Array) -> Array:
         return wide(self._product(a, b))
 
-    def _convolve(self, x: Array, weights: Array, window: Window, groups: int) -> Array:
-        x, weights = x.astype(self._operand), weights.astype(self._operand)
-        return windows.convolve(x, weights, window, groups, self._level)
+    def _operands(self, a: Array, b: Array) -> tuple[Array, Array]:
+        return a.astype(self._operand), b.astype(self._operand)
 
     def convolve(
         self,
@@ -153,19 +152,17 @@ class JaxOps(Ops):
         bias: Array | None = None,
         slope: float | None = None,
     ) -> Array:
-        return self._finish(self._convolve(x, weights, window, groups), bias, slope)
+        y = convolution.convolve(*self._operands(x, weights), window, groups, self._level)
+        return self._finish(y, bias, slope)
 
     def convolve_input_grad(
         self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, cache: Cache
     ) -> Array:
-        shape, dy = (len(dy), weights.shape[1] * groups, *size), dy.astype(self._operand)
-        return self._finish(
-            windows.transposed(lambda x: self._convolve(x, weights, window, groups), shape, dy)
-        )
+        dx = convolution.input_grad(*self._operands(dy, weights), size, window, groups, self._level)
+        return self._finish(dx)
 
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
-        shape, dy = (dy.shape[1], x.shape[1] // groups, *window.kernel), dy.astype(self._operand)
-        return wide(windows.transposed(lambda w: self._convolve(x, w, window, groups), shape, dy))
+        return wide(convolution.weight_grad(*self._operands(x, dy), window, groups, self._level))
 
     def max_pool(self, x: Array, window: Window, size: Shape) -> tuple[Array, Array]:
         return windows.max_pool(x, window, size)

@@ -1,7 +1,4 @@
-"""Convolution, pooling and LRN, in the forms that XLA hands to cuDNN or fuses into one kernel.
-
-Axes stay in Caffe's order. XLA chooses the memory order, with channels last where cuDNN prefers that.
-"""
+"""Pooling and LRN, in the forms that XLA fuses into one kernel."""
 
 from __future__ import annotations
 
@@ -24,28 +21,15 @@ def transposed(linear: Callable[[Array], Array], shape: Shape, dy: Array) -> Arr
     return jax.linear_transpose(linear, jax.ShapeDtypeStruct(shape, dy.dtype))(dy)[0]
 
 
-def _padding(window: Window, size: Shape, positions: Shape) -> list[tuple[int, int]]:
+def padding(window: Window, size: Shape, positions: Shape) -> list[tuple[int, int]]:
     """The window's pad, and more at the far end where the last position overhangs it."""
     spans = zip(size, positions, window.stride, window.extent, window.pad)
     return [(p, max(p, (m - 1) * s + e - n - p)) for n, m, s, e, p in spans]
 
 
-def convolve(x: Array, weights: Array, window: Window, groups: int, precision: lax.Precision) -> Array:
-    size = x.shape[2:]
-    return lax.conv_general_dilated(
-        x,
-        weights,
-        window.stride,
-        _padding(window, size, window.positions(size)),
-        rhs_dilation=window.dilation,
-        feature_group_count=groups,
-        precision=precision,
-    )
-
-
 def _reduce(x: Array, start: Array, combine: Callable[..., Array], window: Window, size: Shape) -> Array:
-    padding = [(0, 0), (0, 0), *_padding(window, jax.tree.leaves(x)[0].shape[2:], size)]
-    y = lax.reduce_window(x, start, combine, (1, 1, *window.kernel), (1, 1, *window.stride), padding)
+    edges = [(0, 0), (0, 0), *padding(window, jax.tree.leaves(x)[0].shape[2:], size)]
+    y = lax.reduce_window(x, start, combine, (1, 1, *window.kernel), (1, 1, *window.stride), edges)
     return jax.tree.map(lambda part: part[:, :, : size[0], : size[1]], y)
 
 
