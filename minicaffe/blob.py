@@ -288,6 +288,15 @@ class Blob:
         return f"<Blob {self.shape}>"
 
 
+class BlobVec(list[Blob]):
+    """A layer's parameters."""
+
+    def add_blob(self, *dims: int) -> None:
+        """Add a learned blob of zeros."""
+        self.append(Blob.blank((0,), np.dtype(np.float32), direct=True))
+        self[-1].reshape(*dims)
+
+
 def check_size(what: str, shape: Shape | None) -> None:
     if shape is None:
         return

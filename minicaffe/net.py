@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minicaffe import seeds
-from minicaffe.blob import Blob
+from minicaffe.blob import BlobVec
 from minicaffe.engine import report
 from minicaffe.engine.engine import Engine
 from minicaffe.engine.fusion import nodes_of
@@ -20,7 +20,7 @@ from minicaffe.engine.parameters import Parameters
 from minicaffe.engine.stepper import check_param_shapes
 from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
 from minicaffe.formats.document import Document
-from minicaffe.formats.paths import PathLike
+from minicaffe.formats.paths import AnyPath
 from minicaffe.formats.prototxt import read_net
 from minicaffe.formats.weights import read_weights, write_weights
 from minicaffe.graph import Graph
@@ -33,7 +33,7 @@ Callback = Callable[[int], object]
 class NetLayer:
     """A layer as scripts see it."""
 
-    def __init__(self, type: str, blobs: list[Blob]) -> None:
+    def __init__(self, type: str, blobs: BlobVec) -> None:
         self.type, self.blobs = type, blobs
 
     def __repr__(self) -> str:
@@ -41,31 +41,31 @@ class NetLayer:
 
 
 class Net:
-    """A net in one phase: `Net(prototxt, phase, weights=...)`, or `Net(prototxt, weights, phase)`."""
+    """A net in one phase: `Net(prototxt, phase, weights=...)`, or `Net(prototxt, weights, phase)`.
+
+    The phase is TEST unless it is given.
+    """
 
     def __init__(
         self,
-        network_file: PathLike | Document,
-        phase: Any,
-        level: int = 0,
+        network_file: AnyPath | Document,
+        phase: Any = TEST,
+        level: int | None = None,
         stages: Iterable[str] | None = None,
-        weights: PathLike | None = None,
+        weights: AnyPath | None = None,
         *,
         dtype: Any = "float32",
         seed: int | None = None,
     ) -> None:
-        if isinstance(phase, str | os.PathLike):
-            weights, phase, level = phase, level, 0
-        if phase not in (TRAIN, TEST):
-            raise CaffeError(f"the phase must be TRAIN or TEST, got {phase!r}")
-        document = network_file if isinstance(network_file, Document) else read_net(network_file)
+        phase, level, weights = _sorted_arguments(phase, level, weights)
+        document = network_file if isinstance(network_file, Document) else read_net(os.fsdecode(network_file))
         stages = [stages] if isinstance(stages, str) else stages or ()
         graph = self.graph = Graph(
             document, phase, level, stages, seed=seeds.next_seed() if seed is None else seed
         )
         report.check_memory(graph, np.dtype(dtype).itemsize)
         self._parameters = Parameters(graph, np.dtype(dtype))
-        self._engine = Engine(graph, self._parameters.blobs, np.dtype(dtype))
+        self._engine = Engine(graph, list(self._parameters.blobs), np.dtype(dtype))
         self._debug_info: bool = document.message.debug_info
         self._callbacks: tuple[list[Callback], ...] = ([], [], [], [])
         self._reviewed = False
@@ -195,7 +195,7 @@ class Net:
     def _before_pass(self, first: int, last: int) -> None:
         if first < 0 or last >= len(self.layers):
             raise IndexError(f"layers {first} to {last} are out of range: the net has {len(self.layers)}")
-        self._parameters.require_loaded(first, last)
+        self._parameters.require_loaded(first, last, allow_new_head=True)
         if not self._reviewed:
             self._reviewed = True
             report.review(self._engine)
@@ -278,17 +278,22 @@ class Net:
 
     # Weights
 
-    def copy_from(self, path: PathLike) -> None:
+    def copy_from(self, path: AnyPath) -> None:
         """Load the layers of a weights file, binary or HDF5, that match this net's by name."""
+        path = os.fsdecode(path)
         self._parameters.load(read_weights(path), quoted(path))
 
     load_hdf5 = copy_from
 
-    def save(self, path: PathLike) -> None:
-        write_weights(path, self.graph.name, self._parameters.saved())
+    def require_weights(self) -> None:
+        """Raise if this TEST net has layers that its weights file lacked, and that nobody has set since."""
+        self._parameters.require_loaded()
 
-    def save_hdf5(self, path: PathLike) -> None:
-        write_weights(path, self.graph.name, self._parameters.saved(), hdf5=True)
+    def save(self, path: AnyPath) -> None:
+        write_weights(os.fsdecode(path), self.graph.name, self._parameters.saved())
+
+    def save_hdf5(self, path: AnyPath) -> None:
+        write_weights(os.fsdecode(path), self.graph.name, self._parameters.saved(), hdf5=True)
 
     def share_with(self, other: Net) -> None:
         """From now on, use the weights of `other`'s layers of the same names."""
@@ -323,6 +328,18 @@ class Net:
 
     def _bottom_ids(self, index: int) -> list[int]:
         return list(self.graph.nodes[index].bottom_ids)
+
+
+def _sorted_arguments(phase: Any, level: Any, weights: AnyPath | None) -> tuple[int, int, AnyPath | None]:
+    """The phase, level and weights, from either of pycaffe's orders."""
+    cure = "call Net(prototxt, weights, caffe.TEST) or Net(prototxt, caffe.TEST, weights=...)"
+    if isinstance(phase, str | bytes | os.PathLike) and phase not in ("TRAIN", "TEST", "train", "test"):
+        weights, phase, level = phase, TEST if level is None else level, 0
+    if phase not in (TRAIN, TEST):
+        raise CaffeError(f"the phase must be TRAIN or TEST, the constants, got {phase!r}", help=cure)
+    if isinstance(level, str | bytes | os.PathLike):
+        raise CaffeError("the weights and the phase are swapped", help=cure)
+    return phase, level or 0, weights
 
 
 def _around(indices: range, before: list[Callback], after: list[Callback]) -> Iterator[int]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 
+from minicaffe.backends import limits
 from minicaffe.backends.devices import (
     current,
     describe_devices,
@@ -22,12 +22,7 @@ def _default_threads() -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if requested.isdecimal() and int(requested):
         return int(requested)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container may see every core but be allowed only a few cores' time, which idle workers would use up.
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        cores = min(cores, -(-quota // period))
-    return cores
+    return limits.cores()
 
 
 _threads = _default_threads()

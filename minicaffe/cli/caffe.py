@@ -102,6 +102,7 @@ def _test(args: argparse.Namespace) -> None:
     net = Net(args.model, TEST, args.level or 0, args.stage)
     for path in args.weights:
         net.copy_from(path)
+    net.require_weights()
     score(net, args.iterations)
 
 

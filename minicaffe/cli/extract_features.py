@@ -44,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
     if args.mode == "GPU":
         Hardware(gpu=str(args.device)).select()
     net = minicaffe.Net(args.model, minicaffe.TEST, weights=args.weights)
+    net.require_weights()
     if net.inputs:
         cure = "give it a data layer, or use: minicaffe predict NET WEIGHTS IMAGES --blobs BLOB -o FILE.npz"
         raise CaffeError(f"nothing feeds the net's input {quoted(net.inputs[0])}", help=cure)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.blob import Blob
+from minicaffe.blob import Blob, BlobVec
 from minicaffe.errors import CaffeError, near_misses, quoted, shape_text
 from minicaffe.formats.blobs import blob_to_array
 from minicaffe.formats.weights import SavedLayer, StoredLayer
 from minicaffe.graph import Graph, Node
-from minicaffe.graph.params import starts_as_intended
+from minicaffe.graph.params import lacks_filler, starts_as_intended
 from minicaffe.layers.fillers import fill
 from minicaffe.log import HEADLINE, logger
 from minicaffe.proto.caffe_pb2 import TEST, FillerParameter
@@ -27,6 +27,23 @@ def _fits(stored: Shape, wanted: Shape) -> bool:
     return [n for n in stored if n != 1] == [n for n in wanted if n != 1]
 
 
+def _could_load(node: Node, layer: StoredLayer) -> bool:
+    """Whether the stored layer has weights of the node's size, so that only a name keeps them apart."""
+    return layer.blobs[0] is not None and _fits(layer.blobs[0].shape, node.params[0].shape)
+
+
+def _is_head(nodes: Sequence[Node], absent: Sequence[Node]) -> bool:
+    """Whether the `absent` layers are written to be trained from fillers, and feed no trained layer."""
+    lacking = {node.index for node in absent}
+    reached = set(lacking)
+    for node in nodes:
+        if node.index not in lacking and any(source in reached for source, _ in node.sources):
+            if node.params and not starts_as_intended(node):
+                return False
+            reached.add(node.index)
+    return any(len(node.params[0].shape) > 1 for node in absent) and not any(map(lacks_filler, absent))
+
+
 def _listing(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(map(quoted, names[:most])) + (
         f" and {len(names) - most} more" if len(names) > most else ""
@@ -36,15 +53,17 @@ def _listing(names: Sequence[str], most: int = 8) -> str:
 class Parameters:
     def __init__(self, graph: Graph, dtype: np.dtype[Any]) -> None:
         self.graph = graph
-        self.blobs: list[list[Blob]] = []  # for each node
+        self.blobs: list[BlobVec] = []  # for each node
         self.learnable: list[tuple[Node, int, Blob]] = []  # the owners, frozen or not, in Caffe's order
         self._supplied: set[int] = set()  # the slots, by id, that a file or another net has filled
         self._seed = graph.seed
         self._absent: list[Node] = []  # from the latest weights file, which is `_source`
         self._source = ""
         self._spare: list[str] = []  # the layers of that file that matched none of ours
+        self._has_new_head = False  # the absent layers are there to be trained, and none is misnamed
+        self._warned = False  # of the new head
         for node in graph.nodes:
-            self.blobs.append([])
+            self.blobs.append(BlobVec())
             made = None if node.layer.script is None else node.layer.script.blobs
             for place, param in enumerate(node.params):
                 owner, slot = node.owners[place]
@@ -118,16 +137,17 @@ class Parameters:
         for index, node in self._namesakes([s.name for s in stored], [bool(s.blobs) for s in stored]):
             if node is None:
                 logger.info("Ignoring source layer %s", stored[index].name)
-                spare += [stored[index].name] * bool(stored[index].blobs)
+                spare += [stored[index]] * bool(stored[index].blobs)
             elif found := self._checked(node, stored[index].blobs, source):
                 pairs += found
                 loaded.append(node.name)
+        unused = [layer.name for layer in spare]
         if self.learnable and not pairs:
             names = list(dict.fromkeys(node.name for node, _, _ in self.learnable))
             message = f"{source} has weights for none of this net's layers, which are {_listing(names)}"
             raise CaffeError(
                 message,
-                help=f"the file's layers are {_listing(spare)}" if spare else "the file holds no weights",
+                help=f"the file's layers are {_listing(unused)}" if spare else "the file holds no weights",
             )
         self._write(pairs)
         fresh = [node for node in self.graph.nodes if not self._is_supplied(node)]
@@ -138,7 +158,9 @@ class Parameters:
                 _listing([node.name for node in fresh], 1000),
                 extra=HEADLINE,
             )
-        self._note_absent(source, spare)
+        self._note_absent(source, unused)
+        misnamed = any(_could_load(node, layer) for node in self._absent for layer in spare)
+        self._has_new_head = not misnamed and _is_head(self.graph.nodes, self._absent)
 
     def expect_from(self, other: Parameters, source: str) -> None:
         """Treat `other`, whose weights this net shares, as its weights file."""
@@ -147,7 +169,7 @@ class Parameters:
         self._absent = [node for node in self._absent if node.layer.script is None]  # which fills its own
 
     def _note_absent(self, source: str, spare: list[str]) -> None:
-        self._source, self._spare = source, spare
+        self._source, self._spare, self._has_new_head, self._warned = source, spare, False, False
         if self.graph.phase == TEST:
             self._absent = [
                 n for n in self.graph.nodes if not (self._is_supplied(n) or starts_as_intended(n))
@@ -163,15 +185,23 @@ class Parameters:
             for blob, owner in zip(self.blobs[node.index], node.owners)
         )
 
-    def require_loaded(self, start: int = 0, end: int = 1 << 30) -> None:
-        """Raise if a TEST net would run layers that its weights file lacked, and nobody has set since."""
-        if not self._absent:
+    def require_loaded(self, start: int = 0, end: int = 1 << 30, allow_new_head: bool = False) -> None:
+        """Raise if a TEST net would run layers that its weights file lacked, and nobody has set since.
+
+        With `allow_new_head` an untrained head gets a warning, since scripts run one before they fine-tune.
+        """
+        if not self._absent or (allow_new_head and self._warned):
             return
         self._absent = [
             node for node in self._absent if not start <= node.index <= end or self._is_untouched(node)
         ]
         if missing := [node for node in self._absent if start <= node.index <= end]:
             message = f"{self._source} has no weights for {_listing([node.name for node in missing])}"
+            if allow_new_head and self._has_new_head:
+                warning = CaffeError(f"{message}, so what they give is untrained", field=("name",))
+                logger.warning("%s", self.graph.blame(missing[0], warning).render("warning"))
+                self._warned = True
+                return
             alike = [name for node in missing[:8] for name in near_misses(node.name, self._spare)]
             cure = "give the layers the names that they have there, or set their weights through net.params"
             if self._spare:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 
 import numpy as np
 
+from minicaffe.backends import limits
 from minicaffe.blob import Slot
 from minicaffe.engine.engine import Engine
 from minicaffe.errors import CaffeError
@@ -67,8 +67,8 @@ def review(engine: Engine) -> None:
 
 
 def check_memory(graph: Graph, itemsize: int) -> None:
-    """Refuse a net whose blobs and weights alone exceed the machine's memory, before allocating any."""
-    if not hasattr(os, "sysconf"):
+    """Refuse a net whose blobs and weights alone exceed the memory allowed, before allocating any."""
+    if (allowed := limits.memory()) is None:
         return
     sizes = {
         blob: shape
@@ -78,10 +78,10 @@ def check_memory(graph: Graph, itemsize: int) -> None:
     }
     weights = {owner: param.shape for node in graph.nodes for owner, param in zip(node.owners, node.params)}
     needed = itemsize * sum(map(math.prod, [*sizes.values(), *weights.values()]))
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > present:
+    if needed > allowed:
         message = (
-            f"the net needs at least {needed / 2**30:.1f} GiB, and this machine has {present / 2**30:.1f} GiB"
+            f"the net needs at least {needed / 2**30:.1f} GiB, "
+            f"and this machine or container has {allowed / 2**30:.1f} GiB"
         )
         raise CaffeError(message, help="use a smaller batch or input; iter_size keeps the effective batch")
 

@@ -35,6 +35,8 @@ _SIGNATURES = {
     TEXT: rb"[^\0-\x08\x0e-\x1f]*\Z",
     STATE: rb"\x08",
 }
+# Weights are what is left above. This is more: a net's name, perhaps, and then the start of a layer.
+_NET_START = rb"(\n.{1,400}?)?(\xa2\x06|\x12)[\x80-\xff]*[\0-\x7f][\n\x12\x1a\x22]"
 _CURES = {
     WEIGHTS: "give it with --weights; --snapshot takes the .solverstate file",
     STATE: "resume from it with --snapshot; --weights takes the .caffemodel file",
@@ -57,6 +59,18 @@ def is_binary(path: PathLike) -> bool:
     with reporting("open", path), open(path, "rb") as file:
         start = file.read(4096)
     return kind_of(path, start) != TEXT and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
+
+
+def refuse_in_place_of_text(path: PathLike) -> None:
+    """Raise if the file is of a known binary kind, such as weights given where their prototxt belongs."""
+    with reporting("open", path), open(path, "rb") as file:
+        start = file.read(4096)
+    kind = kind_of(path, start)
+    if not (re.match(_NET_START, start, re.S) if kind == WEIGHTS else b"\0" in start):
+        return
+    swapped = "two arguments may be swapped: the prototxt comes first, and then the weights"
+    cure = swapped if kind in (WEIGHTS, HDF5) else _CURES.get(kind)
+    raise CaffeError(f"{quoted(path)} is {kind}, not a prototxt", help=cure)
 
 
 def wrong_kind(path: PathLike, found: str, wanted: str) -> CaffeError:

@@ -12,6 +12,7 @@ from typing import BinaryIO
 from minicaffe.errors import CaffeError, MissingData, Position, quoted
 
 PathLike = str | os.PathLike[str]
+AnyPath = PathLike | bytes  # what pycaffe's calls take
 PARTIAL = ".part"  # ends the name of a file that is still being written
 
 

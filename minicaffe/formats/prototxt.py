@@ -11,6 +11,7 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from minicaffe.errors import CaffeError, Position, printable
+from minicaffe.formats import binary
 from minicaffe.formats.diagnosis import diagnose
 from minicaffe.formats.document import Document
 from minicaffe.formats.outline import STRING, Outline, tokens
@@ -55,6 +56,8 @@ def write(message: Message, path: PathLike) -> None:
 
 def read_definition(path: PathLike) -> str:
     """The text of a file that describes a model."""
+    if os.path.isfile(path):  # a pipe can be read only once
+        binary.refuse_in_place_of_text(path)
     text = read_text(path, MAX_TEXT)
     refuse_failed_download(path, text[:200].encode(errors="replace"))
     return text

@@ -1,6 +1,6 @@
 """A run's snapshots: Caffe's names, written so that no good pair of files is ever lost.
 
-Runs may share a prefix, so the highest iteration need not be the latest, and file times do not survive
+Runs may use a prefix in turn, so the highest iteration need not be the latest, and file times do not survive
 copying. A state therefore holds a *generation*, which rises when it is saved below an existing iteration.
 """
 
@@ -19,6 +19,7 @@ from pathlib import Path, PureWindowsPath
 
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
+from minicaffe.formats.locks import Lock
 from minicaffe.formats.paths import PARTIAL, PathLike, atomic_write, reporting, sync
 from minicaffe.formats.state import State, dump_state, read_generation
 from minicaffe.formats.weights import SavedLayer, dump_weights
@@ -45,6 +46,7 @@ class Snapshots:
         self._own: set[str] = set()  # the real paths of the states that this run may replace
         self._latest: tuple[int, int] | None = None  # the highest generation and iteration in the folder
         self._aside: Path | None = None
+        self._lock: Lock | None = None
 
     def prepare(self, resumed_from: PathLike | None = None) -> None:
         """Begin or resume a run: find out now, and not after training, whether it can be saved."""
@@ -59,10 +61,22 @@ class Snapshots:
         except CaffeError as error:
             error.help = "choose another snapshot_prefix or output folder"
             raise
+        self.lock()
         for partial in self.folder.glob(f".{glob.escape(self._stem)}_iter_*{PARTIAL}"):
             with suppress(OSError):
                 if partial.stat().st_mtime < time.time() - _ABANDONED:
                     partial.unlink()
+
+    def lock(self) -> None:
+        """Keep other processes' runs off this prefix, until `unlock` or the end of this object."""
+        if self._lock is None:
+            path, what = self.folder / f".{self._stem}.lock", f"the snapshot prefix {quoted(self.prefix)}"
+            self._lock = Lock(path, what, "choose another snapshot_prefix")
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = self._latest = None
 
     def save(
         self, iteration: int, name: str, layers: Sequence[SavedLayer], state: State
@@ -74,6 +88,7 @@ class Snapshots:
         pair = Path(weights_name), Path(state_name)
         with reporting("create", self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
+        self.lock()
         if self._latest is None:
             self._latest = max(_states(self.folder).get(self._stem, {}).values(), default=(0, 0))
         generation = self._latest[0] + (iteration < self._latest[1])

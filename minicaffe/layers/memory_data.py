@@ -37,7 +37,7 @@ class MemoryData(Source):
                 "transform_param", "MemoryData does not transform its arrays", "transform them yourself"
             )
         self.arrays: tuple[np.ndarray, np.ndarray] | None = None
-        self.passes = self.fed_at = 0
+        self.first_pass: int | None = None  # on these arrays; a restore may yet change the count
 
     def set_arrays(self, data: np.ndarray, labels: np.ndarray) -> None:
         """Start on these arrays. They are not copied, so later changes to them are seen."""
@@ -56,7 +56,7 @@ class MemoryData(Source):
             raise self._refusal(
                 f"the number of items, {len(data)}, must be a multiple of batch_size {self.batch_size}"
             )
-        self.arrays, self.fed_at = (data, labels.reshape(-1, 1, 1, 1)), self.passes
+        self.arrays, self.first_pass = (data, labels.reshape(-1, 1, 1, 1)), None
 
     def _refusal(self, message: str, help: str | None = None) -> CaffeError:
         return CaffeError(message, help=help, layer=self.spec.name)
@@ -67,8 +67,9 @@ class MemoryData(Source):
     def forward(self, run: Run) -> tuple[list[np.ndarray], None]:
         if self.arrays is None:
             raise self._refusal("MemoryData has no arrays", "call net.set_input_arrays(data, labels) first")
-        self.passes = run.count + 1
-        start = (run.count - self.fed_at) * self.batch_size % len(self.arrays[0])
+        if self.first_pass is None:
+            self.first_pass = run.count
+        start = (run.count - self.first_pass) * self.batch_size % len(self.arrays[0])
         return [array[start : start + self.batch_size].copy() for array in self.arrays], None
 
 

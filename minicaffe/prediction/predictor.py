@@ -47,6 +47,7 @@ class Predictor:
             keep_sampling(document.message)
         with log.only(logging.WARNING):
             self.net = Net(document, TEST, weights=weights)
+        self.net.require_weights()
         if len(self.net.inputs) != 1:
             cure = "fill its inputs yourself, and call minicaffe.Net(...).forward()"
             raise CaffeError(f"the net must have one input, but has {len(self.net.inputs)}", help=cure)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from minicaffe.formats.document import Document
-from minicaffe.formats.paths import PathLike
+from minicaffe.formats.paths import AnyPath
 from minicaffe.solver.solver import Solver
 
 
-def get_solver(solver_file: PathLike | Document) -> Solver:
+def get_solver(solver_file: AnyPath | Document) -> Solver:
     """The solver of the type that the file names."""
     document = Solver.read(solver_file)
     classes = {cls.fixed_type: cls for cls in Solver.__subclasses__() if cls.__module__ == __name__}

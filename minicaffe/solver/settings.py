@@ -75,7 +75,7 @@ def policy_problems(document: Document) -> Iterator[CaffeError]:
         yield document.error(f"the {s.lr_policy} policy needs a stepsize of at least 1", "stepsize")
     if s.lr_policy == "poly" and s.max_iter < 1:
         yield document.error("the poly policy needs a max_iter of at least 1", "max_iter")
-    if s.lr_policy in ("step", "exp", "inv", "multistep", "sigmoid") and s.gamma < 0:
+    if s.lr_policy in ("step", "exp", "inv", "multistep") and s.gamma < 0:
         yield document.error(f"gamma cannot be negative, got {s.gamma:g}", "gamma")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ from minicaffe.engine.report import log_warning
 from minicaffe.engine.thrift import Thrift
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
-from minicaffe.formats.paths import PathLike, resolve
+from minicaffe.formats.paths import AnyPath, PathLike, resolve
 from minicaffe.formats.prototxt import read_solver
 from minicaffe.formats.snapshots import Snapshots, prefix_of, weights_of
 from minicaffe.formats.state import NetProgress, Progress, State, read_state
@@ -45,10 +46,10 @@ class Solver:
     fixed_type: ClassVar[str | None] = None
 
     @staticmethod
-    def read(solver_file: PathLike | Document) -> Document:
-        return solver_file if isinstance(solver_file, Document) else read_solver(solver_file)
+    def read(solver_file: AnyPath | Document) -> Document:
+        return solver_file if isinstance(solver_file, Document) else read_solver(os.fsdecode(solver_file))
 
-    def __init__(self, solver_file: PathLike | Document, net: Document | None = None) -> None:
+    def __init__(self, solver_file: AnyPath | Document, net: Document | None = None) -> None:
         document = self._document = self.read(solver_file)
         param = self.param = document.message
         if self.fixed_type:
@@ -151,7 +152,7 @@ class Solver:
         param, end = self.param, self._iter + iterations
         self._losses, self.stopped_early = deque(maxlen=param.average_loss), False
         for net in self.test_nets:  # now, and not after hours at the first test
-            net._parameters.require_loaded()
+            net.require_weights()
         if param.snapshot > 0:
             self._prepare_snapshots()
         if gpu := self._on_gpu():
@@ -272,8 +273,14 @@ class Solver:
             "Train", self.net, {name: self.net.blobs[name].data_slot.peek() for name in self.net.outputs}
         )
 
-    def solve(self, state_file: PathLike | None = None) -> None:
+    def solve(self, state_file: AnyPath | None = None) -> None:
         """Train to `max_iter`, after restoring `state_file` if it is given."""
+        try:
+            self._solve(state_file)
+        finally:
+            self._snapshots.unlock()
+
+    def _solve(self, state_file: AnyPath | None) -> None:
         param = self.param
         logger.info("Solving %s", self.net.graph.name)
         logger.info("Learning Rate Policy: %s", param.lr_policy)
@@ -333,9 +340,12 @@ class Solver:
     # Snapshots
 
     def _prepare_snapshots(self) -> None:
-        if not self._prepared and not devices.choice.rank:
+        if devices.choice.rank:
+            return
+        if not self._prepared:
             self._snapshots.prepare(self._resumed_from)
             self._prepared = True
+        self._snapshots.lock()
 
     def snapshot(self) -> None:
         """Save the weights, and all that an exact resume needs."""
@@ -357,6 +367,7 @@ class Solver:
 
     def restore(self, state_file: Any) -> None:
         """Go on from a `.solverstate` file, ours or Caffe's."""
+        state_file = os.fsdecode(state_file)
         logger.info("Restoring previous solver status from %s", state_file)
         state, source = read_state(state_file), quoted(state_file)
         if state.progress and state.progress.solver_type != self.param.type:

@@ -48,6 +48,7 @@ def net_to_score(file: Path, options: Options, state: NetState) -> tuple[Net, in
     built = Net(done.net, state.phase, state.level, state.stage)
     for path in weights:
         built.copy_from(path)
+    built.require_weights()
     batch_size, items = nets.intake(built.graph)
     return built, math.ceil(items / batch_size) if items else BATCHES
 

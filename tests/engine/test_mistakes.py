@@ -167,7 +167,7 @@ def test_divergence_names_the_first_layer_and_saves_nothing(tmp_path):
     with pytest.raises(CaffeError, match='layer "log": training has diverged'):
         solver.step(1)
     assert np.isfinite(solver.net.params["fc7"][0].data).all()
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("*_iter_*"))
 
 
 def test_weights_that_go_bad_behind_a_finite_loss_are_not_saved(tmp_path):
@@ -181,7 +181,7 @@ def test_weights_that_go_bad_behind_a_finite_loss_are_not_saved(tmp_path):
     solver.net.params["conv"][0].data[0] = np.nan
     with pytest.raises(CaffeError, match='layer "conv": training has diverged'):
         solver.step(1)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("*_iter_*"))
 
 
 def test_accuracy_never_counts_nan_as_right():
