@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from minicaffe.errors import CaffeError, did_you_mean, quoted
+from minicaffe.formats.command_lines import expand_wildcards
 from minicaffe.version import VERSION
 
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
@@ -70,7 +71,7 @@ class Parser(argparse.ArgumentParser):
             else:
                 operands.append(word)
         spelled = [word for flag in flags for word in flag]
-        return self.parse_args([*spelled, "--", *operands] if operands else spelled)
+        return self.parse_args([*spelled, "--", *expand_wildcards(operands)] if operands else spelled)
 
     def error(self, message: str) -> NoReturn:
         raise CaffeError(message.replace(": -- ", ": "), help=f"see {self.prog} --help")

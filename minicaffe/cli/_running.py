@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import os
 import sys
 import time
@@ -32,12 +33,21 @@ def execute(run: Callable[[argparse.Namespace], int | None], args: argparse.Name
 
 def exit_status(command: Callable[[], int | None]) -> int:
     """Call `command`. A user's mistake is printed as one message; a fault in code keeps its traceback."""
+    _write_utf8_on_windows()
     status = _status(command)
     if status and devices.choice.hosts > 1:
         from minicaffe.backends.jax.hosts import leave
 
         leave(status)
     return status
+
+
+def _write_utf8_on_windows() -> None:
+    """There, output to a file or a pipe is in a code page that cannot spell most names."""
+    if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:
+        for stream in sys.stdout, sys.stderr:
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def _status(command: Callable[[], int | None]) -> int:

@@ -42,5 +42,7 @@ def _labels(paths: list[Path]) -> list[str]:
     """What tells the paths apart."""
     if len(paths) > 1 and len({path.name for path in paths}) == 1:
         paths = [path.parent for path in paths]
+    if len({path.drive for path in paths}) > 1:
+        return [str(path) for path in paths]
     shared = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(shared)) for path in paths]

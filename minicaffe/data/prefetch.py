@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 import weakref
@@ -18,6 +19,9 @@ U = TypeVar("U")
 SLOW = 1e-3  # seconds
 DEPTH = 2  # batches made ahead
 PATIENCE = 200  # batches for which prefetching goes on after they were last found slow
+
+# A thread's wall time counts its waits for the GIL. But Windows adds up its CPU time in ticks of 15.6 ms.
+work_time = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
 class Prefetcher(Generic[T]):
@@ -46,8 +50,7 @@ class Prefetcher(Generic[T]):
             batch = made.result()
         for coming in range(number + 1, min(number + 1 + DEPTH, self._ahead_until)):
             if coming not in self._pending:
-                # The worker's wall time would count its waits for the GIL.
-                self._pending[coming] = self._worker.submit(self._timed, make, coming, time.thread_time)
+                self._pending[coming] = self._worker.submit(self._timed, make, coming, work_time)
         return batch
 
     def _timed(self, make: Callable[[int], T], number: int, clock: Callable[[], float]) -> T:
@@ -88,9 +91,9 @@ if hasattr(os, "register_at_fork"):
 
 def parallel_map(work: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """`work` of each item, on several threads if the first proves slow, as decoding a photograph is."""
-    start = time.thread_time()
+    start = work_time()
     results = [work(item) for item in items[:1]]
-    if time.thread_time() - start < SLOW / 4:
+    if work_time() - start < SLOW / 4:
         return results + [work(item) for item in items[1:]]
     with ThreadPoolExecutor(min(thread_count(), 8), "minicaffe-decode") as pool:
         return results + list(pool.map(work, items[1:]))

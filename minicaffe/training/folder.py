@@ -64,6 +64,11 @@ class RunFolder:
     def is_run_of(self, source: Path) -> bool:
         return self.is_run and (self.path / self.record.source).resolve() == source.resolve()
 
+    def route_to(self, source: Path) -> str:
+        """A relative path, which still holds when a whole project moves; between drives there is none."""
+        here, there = self.path.resolve(), source.resolve()
+        return Path(os.path.relpath(there, here) if here.drive == there.drive else there).as_posix()
+
     @cached_property
     def record(self) -> Record:
         if not self.is_run:
@@ -99,9 +104,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             aside = self._move_aside() if self.is_run else None
         renamed = [name for name in _FILES if os.path.lexists(self.path / name)]
-        # A relative path still holds when a whole project moves.
-        relative = os.path.relpath(source.resolve(), self.path.resolve())
-        self.record = Record(relative, inherited=_stamp(snapshots.newest(prefix)), renamed=renamed)
+        self.record = Record(
+            self.route_to(source), inherited=_stamp(snapshots.newest(prefix)), renamed=renamed
+        )
         return aside
 
     def save_record(self, options: Options, prefix: str) -> None:

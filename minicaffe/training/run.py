@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -14,7 +13,7 @@ from pathlib import Path
 from minicaffe import log
 from minicaffe.backends.devices import Hardware, choice
 from minicaffe.errors import CaffeError, MissingData, quoted
-from minicaffe.formats import snapshots
+from minicaffe.formats import command_lines, snapshots
 from minicaffe.solver import Solver
 from minicaffe.training import nets, outputs, solving, terminal, watchers
 from minicaffe.training.folder import RUNS, RunFolder
@@ -78,7 +77,7 @@ class _Run:
             if (folder.path / folder.record.source).exists():
                 message = f"the run in {quoted(folder.path)} is not of {quoted(source)}"
                 raise CaffeError(message, help=f"to go on with it, use {self._resume_command(folder)}")
-            folder.record.source = os.path.relpath(source.resolve(), folder.path.resolve())  # one has moved
+            folder.record.source = folder.route_to(source)  # one has moved
         return folder
 
     def _resumed_file(self) -> Path:
@@ -204,7 +203,7 @@ class _Run:
                 say(f"Final {name}: {scores[name]:.4g}")
 
     def _resume_command(self, folder: RunFolder) -> str:
-        return shlex.join(
+        return command_lines.join(
             ["minicaffe", "train", "--resume", str(folder.path), *self.request.hardware.flags()]
         )
 

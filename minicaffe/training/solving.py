@@ -61,6 +61,8 @@ def _handled(solver: Solver, sigint: str, sighup: str) -> Iterator[None]:
     effects = {signal.SIGINT: sigint, signal.SIGTERM: "stop"}
     if hasattr(signal, "SIGHUP"):
         effects[signal.SIGHUP] = sighup
+    if hasattr(signal, "SIGBREAK"):  # Ctrl-Break, by which one Windows program asks another to end
+        effects[signal.SIGBREAK] = "stop"
 
     def handle(number: int, _: object) -> None:
         effect = effects[signal.Signals(number)]

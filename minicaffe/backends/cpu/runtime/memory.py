@@ -10,6 +10,7 @@ import contextlib
 import math
 import mmap
 import os
+import sys
 import threading
 from collections import deque
 from typing import Any, NamedTuple
@@ -25,7 +26,9 @@ PATIENCE = 20_000  # blocks that are not wanted in this many requests go back to
 
 def aligned(size: int) -> np.ndarray:
     """`size` bytes that start on a cache line."""
-    if size >= MAPPED:  # malloc would keep it from the system once it was freed
+    # malloc would keep a large block from the system once it was freed. Windows' does not, and there
+    # a private mapping counts against the commit limit twice: for its pages, and for copies of them all.
+    if size >= MAPPED and sys.platform != "win32":
         try:
             pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         except OSError as error:

@@ -8,10 +8,11 @@ the others' runs. The caller's loop ends when all have finished.
 
 from __future__ import annotations
 
-import os
+import ctypes
+import sys
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
@@ -33,6 +34,12 @@ FLUSH_DENORMALS = 0x8040  # which Intel's processors compute a hundred times mor
 
 _FIELDS = types.CPointer(types.int64)
 _ENTRY = ir.FunctionType(ir.VoidType(), [INT64, INT64])
+
+if sys.platform == "win32":
+    _YIELD = "SwitchToThread"
+    binding.add_symbol(_YIELD, ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value)
+else:
+    _YIELD = "sched_yield"
 
 
 @intrinsic
@@ -57,11 +64,9 @@ def _poll(_: Any, row: Any, field: Any, spins: Any) -> Any:
     def emit(e: Emitter) -> Any:
         if ON_X86:
             e.call("llvm.x86.sse2.pause", ir.VoidType())
-        if hasattr(os, "sched_yield"):
-            with e.builder.if_then(
-                e.builder.icmp_signed("==", e.builder.srem(e.integer(2), INT64(2048)), INT64(2047))
-            ):
-                e.call("sched_yield", INT32)
+        is_due = e.builder.icmp_signed("==", e.builder.srem(e.integer(2), INT64(2048)), INT64(2047))
+        with e.builder.if_then(is_due):
+            e.call(_YIELD, INT32)
         return e.builder.load_atomic(e.pointer(0, e.integer(1)), "seq_cst", 8)
 
     return emitted(types.int64, (row, field, spins), emit)
