@@ -11,11 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.graph.coordinates import CONVOLUTIONS, PASS_THROUGH, CoordMap, layer_map, window_of
+from minicaffe.graph.coordinates import CoordMap, footprint_of, map_of
+from minicaffe.layers.convolution import Sliding
+from minicaffe.layers.geometry import Footprint
+from minicaffe.layers.registry import known_class, layer_type_list
 from minicaffe.net_spec import Function, Top, assign_proto, layers
 from minicaffe.proto.caffe_pb2 import LayerParameter
 
-PASS_THROUGH_LAYERS = list(PASS_THROUGH)  # scripts append their own types
+# Scripts append their own types.
+PASS_THROUGH_LAYERS = [name for name in layer_type_list() if known_class(name).keeps_positions]
 
 Map = tuple[int | None, Any, Any]
 
@@ -30,7 +34,9 @@ class AxisMismatchException(Exception):
 
 def conv_params(fn: Function) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
     """The channel axis, stride, dilated kernel size and pad."""
-    return window_of(_spec(fn))
+    settings = _spec(fn).convolution_param
+    window = Footprint.read(settings)
+    return settings.axis, np.array(window.stride), window.extent, np.array(window.pad)
 
 
 def crop_params(fn: Function) -> tuple[int, np.ndarray]:
@@ -46,9 +52,9 @@ def _spec(fn: Function) -> LayerParameter:
     for nested in ("convolution_param", "pooling_param", "crop_param", "concat_param"):
         settings |= fn.params.get(nested, {})
     if fn.type_name == "Pooling":
-        spec.type = "Convolution"
         spec.pooling_param.global_pooling = settings.get("global_pooling", False)
-    windowed = spec.type in (*CONVOLUTIONS, "Deconvolution")
+        spec.type = "Pooling" if spec.pooling_param.global_pooling else "Convolution"
+    windowed = issubclass(known_class(spec.type), Sliding)
     message = (
         spec.convolution_param if windowed else spec.crop_param if spec.type == "Crop" else spec.concat_param
     )
@@ -59,7 +65,7 @@ def _spec(fn: Function) -> LayerParameter:
 
 def coord_map(fn: Function) -> Map:
     """The map from a layer's bottom to its top."""
-    found = CoordMap() if fn.type_name in PASS_THROUGH_LAYERS else layer_map(_spec(fn))
+    found = CoordMap() if fn.type_name in PASS_THROUGH_LAYERS else map_of(footprint_of(_spec(fn)))
     if found is None:
         raise UndefinedMapException(f"a {fn.type_name} layer has no coordinate map")
     return found

@@ -12,13 +12,12 @@ import pydot
 
 from minicaffe.errors import CaffeError, printable, shape_text
 from minicaffe.formats.paths import PathLike, atomic_write
-from minicaffe.graph.coordinates import CONVOLUTIONS
+from minicaffe.layers.base import Family
+from minicaffe.layers.registry import known_class
 from minicaffe.proto.caffe_pb2 import LayerParameter, NetParameter, PoolingParameter
 
 if TYPE_CHECKING:
     from minicaffe.graph import Graph, Node
-
-WINDOWED = (*CONVOLUTIONS, "Deconvolution", "Pooling")
 
 
 def render(picture: pydot.Dot, extension: str) -> bytes:
@@ -45,35 +44,7 @@ def save(picture: pydot.Dot, path: PathLike) -> None:
         file.write(content)
 
 
-def _window(layer: LayerParameter) -> dict[str, str]:
-    """The kernel size, stride and pad as the file gives them."""
-    settings = layer.pooling_param if layer.type == "Pooling" else layer.convolution_param
-
-    def read(pair: str, field: str, default: int) -> str:
-        if settings.HasField(f"{pair}_h") or settings.HasField(f"{pair}_w"):
-            return shape_text([getattr(settings, f"{pair}_h"), getattr(settings, f"{pair}_w")])
-        value = getattr(settings, field) or default
-        return str(value) if isinstance(value, int) else shape_text(value)
-
-    return {
-        "kernel size": read("kernel", "kernel_size", 1),
-        "stride": read("stride", "stride", 1),
-        "pad": read("pad", "pad", 0),
-    }
-
-
 # The compact picture
-
-FAMILIES = {
-    "#E8E8E8": ("Input", "Data"),
-    "#FFC9B9": (*CONVOLUTIONS, "Deconvolution"),
-    "#FFE3A3": ("Pooling", "SPP", "Interp", "Upsample"),
-    "#DCC9F5": ("InnerProduct", "Embed", "LSTM", "RNN"),
-    "#BFE8E4": ("BatchNorm", "BN", "LRN", "MVN", "Normalize", "Scale", "Bias"),
-    "#CDEBC0": ("ReLU", "ReLU6", "ELU", "Sigmoid", "TanH", "Swish", "BNLL", "Clip", "AbsVal", "Power"),
-    "#FFF7AE": ("Dropout",),
-    "#F7C5DF": ("Loss", "Accuracy", "Softmax", "ArgMax", "DetectionOutput"),
-}
 
 
 def overview(graph: Graph, rankdir: str = "TB") -> pydot.Dot:
@@ -121,33 +92,12 @@ def overview(graph: Graph, rankdir: str = "TB") -> pydot.Dot:
 
 
 def _row(layer: LayerParameter, is_first: bool) -> str:
-    colour = next((colour for colour, types in FAMILIES.items() if layer.type.endswith(types)), "#CFE0F7")
-    name, about = (
-        html.escape(printable(text)).replace("\\", "\\\\") for text in (layer.name, _description(layer))
-    )
+    cls = known_class(layer.type)
+    description = " ".join([layer.type, *cls.details(layer)])
+    name, about = (html.escape(printable(text)).replace("\\", "\\\\") for text in (layer.name, description))
     about = f'<font point-size="9">{about}</font>' if about else ""
     text = f"<b>{name or '-'}</b><br/>{about}" if is_first else f"{name} &nbsp;{about}"
-    return f'<tr><td bgcolor="{colour}">{text}</td></tr>'
-
-
-def _description(layer: LayerParameter) -> str:
-    words = [layer.type]
-    if layer.type == "Pooling":
-        words.append(get_pooling_types_dict()[layer.pooling_param.pool])
-    if layer.pooling_param.global_pooling:
-        words.append("global")
-    elif layer.type in WINDOWED:
-        kernel, stride, pad = _window(layer).values()
-        words += [kernel if "x" in kernel else f"{kernel}x{kernel}"]
-        words += [f"stride {stride}"] * (stride != "1") + [f"pad {pad}"] * (pad != "0")
-        words += [f"group {layer.convolution_param.group}"] * (layer.convolution_param.group > 1)
-    elif layer.type == "Dropout":
-        words.append(f"{layer.dropout_param.dropout_ratio:g}")
-    elif layer.type == "Eltwise":
-        words.append(layer.eltwise_param.EltwiseOp.Name(layer.eltwise_param.operation))
-    elif layer.type == "Python":
-        words.append(layer.python_param.layer)
-    return " ".join(words)
+    return f'<tr><td bgcolor="{cls.family.value}">{text}</td></tr>'
 
 
 def _quoted(*lines: str, special: str = '"') -> str:
@@ -190,8 +140,10 @@ def get_layer_lr_mult(layer: LayerParameter) -> tuple[float | str, float | str]:
 def get_layer_label(layer: LayerParameter, rankdir: str, display_lrm: bool = False) -> str:
     method = f"{get_pooling_types_dict()[layer.pooling_param.pool]} " if layer.type == "Pooling" else ""
     lines = [layer.name, f"({method}{layer.type})"]
-    if layer.type in WINDOWED:
-        lines += [f"{name}: {value}" for name, value in _window(layer).items()]
+    cls = known_class(layer.type)
+    if cls.family in (Family.CONVOLUTION, Family.POOLING) and (window := cls.footprint(layer)):
+        parts = {"kernel size": window.kernel, "stride": window.stride, "pad": window.pad}
+        lines += [f"{name}: {shape_text(value)}" for name, value in parts.items() if not window.whole]
     if display_lrm and layer.param:
         lines.append("lr mult: " + ", ".join(f"{rate:g}" for rate in get_layer_lr_mult(layer) if rate != ""))
     return _quoted(*([" ".join(lines)] if rankdir in ("TB", "BT") else lines), special='"{}|<>')

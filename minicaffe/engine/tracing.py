@@ -25,12 +25,6 @@ BLOBS = -1
 Address = tuple[int, int, int]
 Arrays = dict[Address, Array]
 
-# These may take and give bfloat16. Every other layer, and any with a loss weight, sees only float32.
-NARROW_TYPES = {
-    *("Convolution", "ConvolutionDepthwise", "Deconvolution", "DepthwiseConvolution", "InnerProduct"),
-    *("BatchNorm", "Concat", "Dropout", "Eltwise", "LRN", "Pooling", "ReLU", "Scale", "Split"),
-}
-
 
 def slot_at(engine: Engine, address: Address) -> Slot:
     side, node, place = address
@@ -214,7 +208,7 @@ class Traced(Engine):
 
     def _enter(self, step: Step) -> Node:
         nodes = nodes_of(step)
-        self.ops.narrow = all(node.type in NARROW_TYPES and not any(node.loss_weights) for node in nodes)
+        self.ops.narrow = all(node.layer.allows_bfloat16 and not any(node.loss_weights) for node in nodes)
         return nodes[0]
 
     def _call_forward(self, node: Node, run: Run, inputs: list[Array]) -> tuple[list[Array], Any]:

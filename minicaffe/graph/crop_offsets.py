@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from minicaffe.errors import CaffeError
-from minicaffe.graph.coordinates import CoordMap, layer_map
+from minicaffe.graph.coordinates import CoordMap, footprint_of, map_of
 from minicaffe.proto.caffe_pb2 import LayerParameter
 
 # The blob that a chain of mapped layers starts from, and the map from there.
@@ -51,7 +51,7 @@ def _lacks_offsets(spec: LayerParameter) -> bool:
 def _follow(spec: LayerParameter, frame: Frame, offsets: list[int] | None) -> Frame | None:
     try:
         with np.errstate(all="raise"):
-            step = layer_map(spec, offsets)
+            step = CoordMap(None, 1, -np.array(offsets)) if offsets else map_of(footprint_of(spec))
             place = step and step.after(frame[1])
             return place and (frame[0], CoordMap(None, np.ones(2) * place.scale, np.ones(2) * place.shift))
     except (ValueError, FloatingPointError):  # not a window over two axes, or one that its layer refuses

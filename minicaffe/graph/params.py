@@ -11,16 +11,6 @@ from minicaffe.graph.wiring import Report
 from minicaffe.layers import fillers
 from minicaffe.proto.caffe_pb2 import FillerParameter, ParamSpec
 
-# Where each type has its weight filler, for when absent data leaves its blobs unknown.
-_WEIGHTED = {
-    **dict.fromkeys(
-        ("Convolution", "ConvolutionDepthwise", "Deconvolution", "DepthwiseConvolution"), "convolution_param"
-    ),
-    **dict.fromkeys(("LSTM", "RNN"), "recurrent_param"),
-    "Embed": "embed_param",
-    "InnerProduct": "inner_product_param",
-}
-
 
 def written_fillers(node: Node) -> Iterator[tuple[FieldPath, FillerParameter]]:
     """The fillers that the layer's definition spells out and that its blobs use, or may use."""
@@ -41,9 +31,11 @@ def starts_as_intended(node: Node) -> bool:
 
 def lacks_filler(node: Node) -> bool:
     """Whether the layer's weight matrix starts at zero only because no filler was given."""
-    if None in node.bottom_shapes and node.type in _WEIGHTED and not node.spec.blobs:
-        filled = getattr(node.spec, _WEIGHTED[node.type]).weight_filler.ListFields()
-        return not filled and not any(blob.name for blob in node.spec.param)
+    if None in node.bottom_shapes and node.layer and not node.spec.blobs:
+        filler = node.layer.weight_filler
+        return (
+            filler is not None and not filler.ListFields() and not any(blob.name for blob in node.spec.param)
+        )
     if not node.params or node.spec.blobs or node.owners[0] != (node.index, 0):
         return False
     weights = node.params[0]

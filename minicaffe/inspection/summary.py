@@ -11,9 +11,8 @@ import numpy as np
 
 from minicaffe.backends.ops import Shape
 from minicaffe.graph import Graph, Node
-from minicaffe.graph.coordinates import CONVOLUTIONS, layer_map, window_of
+from minicaffe.graph.coordinates import footprint_of
 from minicaffe.layers.base import Layer
-from minicaffe.layers.recurrent import Recurrent
 
 BYTES = 4  # of one value
 
@@ -56,7 +55,11 @@ def summarize(graph: Graph) -> list[Row]:
                 sum(math.prod(param.shape) for param in owned)
                 if known or not _may_have_blobs(node)
                 else None,
-                2 * _multiply_adds(node) if known else None if _may_have_blobs(node) else 0,
+                2 * node.layer.multiply_adds(*node.bottom_shapes)
+                if known
+                else None
+                if _may_have_blobs(node)
+                else 0,
                 None if None in fresh else BYTES * sum(map(math.prod, fresh)),
                 _receptive_field(view, node.top_shapes[0]) if node.tops and node.bottoms else None,
             )
@@ -76,24 +79,6 @@ def _may_have_blobs(node: Node) -> bool:
     return node.layer is None or type(node.layer).params is not Layer.params
 
 
-def _multiply_adds(node: Node) -> int:
-    """Of the products with weights, which are nearly all of a net's arithmetic."""
-    sizes = [math.prod(param.shape) for param in node.params]
-    if isinstance(node.layer, Recurrent):
-        steps, streams = node.top_shapes[0][:2]
-        matrices = sum(size for size, param in zip(sizes, node.params) if len(param.shape) == 2)
-        once = sizes[2] if node.layer.statics else 0
-        return streams * (steps * (matrices - once) + once)
-    if node.type == "InnerProduct":
-        return sizes[0] * math.prod(node.top_shapes[0][:-1])
-    if sizes and node.type in (*CONVOLUTIONS, "Deconvolution"):
-        shapes = node.bottom_shapes if node.type == "Deconvolution" else node.top_shapes
-        return sizes[0] * sum(
-            math.prod(shape) // max(shape[node.spec.convolution_param.axis], 1) for shape in shapes
-        )
-    return 0
-
-
 class View(NamedTuple):
     """How many input pixels one value of a blob sees, and how far apart its neighbours lie.
 
@@ -107,19 +92,21 @@ class View(NamedTuple):
 def _view_through(node: Node, below: list[View]) -> View:
     if not below:
         return View()
-    below = below[:1] if node.type == "Crop" else below
-    sees_all = node.type in ("InnerProduct", "SPP") or node.spec.pooling_param.global_pooling
-    if sees_all or any(np.isinf(view.side).any() for view in below):
+    window = footprint_of(node.spec)
+    below = below[: window.bottoms] if window else below
+    if (window and window.whole) or any(np.isinf(view.side).any() for view in below):
         return View(math.inf)
-    step = layer_map(node.spec)
-    if step is None or len({np.size(view.side) for view in below} - {1}) > 1:
+    if window is None or len({np.size(view.side) for view in below} - {1}) > 1:
         return View(math.nan)
     side, spacing = reduce(np.maximum, (view.side for view in below)), below[0].spacing
-    if node.type in (*CONVOLUTIONS, "Deconvolution", "Pooling"):
-        axis, stride, extent, _ = window_of(node.spec)
-        inputs = np.ceil(extent / stride) if node.type == "Deconvolution" else extent
-        return View(side + (inputs - 1) * spacing, spacing / step.scale) if axis == 1 else View(math.nan)
-    return View(side, spacing)
+    if window.kernel == window.stride == (1,):
+        return View(side, spacing)
+    if window.axis != 1 or 0 in window.stride:
+        return View(math.nan)
+    stride = np.array(window.stride)
+    if window.transposed:
+        return View(side + (np.ceil(window.extent / stride) - 1) * spacing, spacing / stride)
+    return View(side + (window.extent - 1) * spacing, spacing * stride)
 
 
 def _receptive_field(view: View, top: Shape | None) -> Shape | str | None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from minicaffe import net_spec
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 
 def __getattr__(type_name: str) -> Callable[..., Any]:

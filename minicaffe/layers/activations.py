@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from minicaffe.backends.ops import Array
-from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.base import Family, Layer, Run
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
 
 
@@ -33,6 +34,9 @@ def power(x: Array, exponent: float) -> Array:
 
 class Activation(Layer):
     """y = value(x), element by element."""
+
+    family = Family.ACTIVATION
+    keeps_positions = True
 
     def value(self, xp: Any, x: Array) -> Array:
         raise NotImplementedError
@@ -63,6 +67,9 @@ class Sigmoid(Activation):
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         return (1 - y) * y
 
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return x.op("Sigmoid")
+
 
 @register("TanH")
 class TanH(Activation):
@@ -76,6 +83,9 @@ class TanH(Activation):
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         return 1 - y * y
 
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return x.op("Tanh")
+
 
 @register("ELU")
 class ELU(Activation):
@@ -86,6 +96,9 @@ class ELU(Activation):
 
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         return (y + self.spec.elu_param.alpha) * (x <= 0) + (x > 0)
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return x.op("Elu", alpha=self.spec.elu_param.alpha)
 
 
 @register("BNLL")
@@ -98,6 +111,9 @@ class BNLL(Activation):
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         return xp.exp(x - y)
 
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return x.op("Softplus")
+
 
 @register("AbsVal")
 class AbsVal(Activation):
@@ -108,6 +124,9 @@ class AbsVal(Activation):
 
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         return xp.sign(x)
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return x.op("Abs")
 
 
 @register("Swish")
@@ -123,6 +142,9 @@ class Swish(Activation):
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         scaled = linear(y, self.beta, 0)
         return sigmoid(xp, linear(x, self.beta, 0)) * (1 - scaled) + scaled
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return x * linear(x, self.beta, 0).op("Sigmoid")
 
 
 @register("Clip")
@@ -143,16 +165,25 @@ class Clip(Activation):
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         return x == y
 
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return x.op("Clip", self.low, self.high)
+
 
 @register("Threshold")
 class Threshold(Layer):
     """y = 1 where x > `threshold`, and 0 elsewhere. It has no gradient."""
+
+    family = Family.ACTIVATION
+    keeps_positions = True
 
     def value(self, xp: Any, x: Array) -> Array:
         return (x > self.spec.threshold_param.threshold).astype(x.dtype)
 
     def forward(self, run: Run, x: Array) -> tuple[Array, None]:
         return run.ops.elementwise(self.value, x), None
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return (x > self.spec.threshold_param.threshold).floats()
 
 
 @register("Power")
@@ -172,6 +203,10 @@ class Power(Activation):
         if self.constant or self.power == 1:
             return self.power * self.scale
         return power(linear(x, self.scale, self.shift), self.power - 1) * (self.power * self.scale)
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        base = linear(x, self.scale, self.shift)
+        return base if self.power == 1 else base.op("Pow", self.power)
 
 
 def _log_of_base(layer: Layer, field: str) -> float:
@@ -195,6 +230,9 @@ class Exp(Activation):
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         return linear(y, self.scale, 0)
 
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return linear(x, self.scale, self.shift).op("Exp")
+
 
 @register("Log")
 class Log(Activation):
@@ -212,20 +250,5 @@ class Log(Activation):
     def derivative(self, xp: Any, x: Array, y: Array) -> Array:
         return self.scale / self.log_base / linear(x, self.scale, self.shift)
 
-
-@register("ReLU6")
-class ReLU6(Activation):
-    """y = min(max(x, 0) + `negative_slope` min(x, 0), 6). From MobileNet-YOLO."""
-
-    def setup(self) -> None:
-        self.slope = self.spec.relu6_param.negative_slope or self.spec.relu_param.negative_slope
-
-    def value(self, xp: Any, x: Array) -> Array:
-        return (
-            xp.minimum(xp.maximum(x, 0) + xp.minimum(x, 0) * self.slope, 6)
-            if self.slope
-            else xp.clip(x, 0, 6)
-        )
-
-    def derivative(self, xp: Any, x: Array, y: Array) -> Array:
-        return (xp.maximum(xp.sign(x), 0) * (1 - self.slope) + self.slope) * (y < 6)
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return linear(linear(x, self.scale, self.shift).op("Log"), 1 / self.log_base, 0)

@@ -4,15 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import numpy as np
+
 from minicaffe.backends.ops import Array, Cache, Key, Ops, Shape
 from minicaffe.errors import CaffeError, FieldPath
+from minicaffe.layers.exporting import Builder, Value
+from minicaffe.layers.geometry import POINTWISE, Footprint
 from minicaffe.proto.caffe_pb2 import FillerParameter, LayerParameter
 
 T = TypeVar("T")
 MANY = 1 << 30
+
+
+class Family(Enum):
+    """The broad kind of a layer. The value is its colour in drawings."""
+
+    DATA = "#E8E8E8"
+    CONVOLUTION = "#FFC9B9"
+    POOLING = "#FFE3A3"  # and other changes of resolution
+    DENSE = "#DCC9F5"
+    NORMALIZATION = "#BFE8E4"
+    ACTIVATION = "#CDEBC0"
+    DROPOUT = "#FFF7AE"
+    OUTPUT = "#F7C5DF"  # losses, scores and predictions
+    OTHER = "#CFE0F7"
 
 
 class Param(NamedTuple):
@@ -76,6 +95,12 @@ class Layer:
     saves_top: bool = False  # backward needs only the top, and gets it as the blob then holds it
     script: Any = None  # a user's `caffe.Layer`, which makes its own parameter blobs and sizes its own tops
 
+    family: ClassVar[Family] = Family.OTHER
+    keeps_positions: ClassVar[bool] = False  # each output lies where its input does; see `footprint`
+    allows_bfloat16: ClassVar[bool] = False  # may take and give it, under mixed precision
+    sized_by_values: ClassVar[bool] = False  # the tops may be smaller than `shapes` says
+    takes_sequences: ClassVar[bool] = False  # axis 0 is time, and axis 1 the batch
+
     def __init__(self, spec: LayerParameter, context: Context) -> None:
         self.spec = spec
         self.context = context
@@ -114,6 +139,47 @@ class Layer:
 
     def review(self, *params: Any, **_: Any) -> None:
         """Before the first pass, `warn` of what is suspect in the parameters, each given as a function."""
+
+    # For the commands that look at a net or convert it. Class methods must accept unchecked settings.
+
+    @classmethod
+    def footprint(cls, spec: LayerParameter) -> Footprint | None:
+        """The inputs that one output sees, or None if outputs have no place on the image."""
+        return POINTWISE if cls.keeps_positions else None
+
+    @classmethod
+    def details(cls, spec: LayerParameter) -> list[str]:
+        """The words that follow the type in a drawing."""
+        return []
+
+    @property
+    def weight_filler(self) -> FillerParameter | None:
+        """The filler of the weight matrix, if there is one. It is asked for when shapes are unknown."""
+        return None
+
+    @property
+    def is_random(self) -> bool:
+        """Whether forward draws random numbers, so that an exported model cannot give the same."""
+        return False
+
+    def multiply_adds(self, *bottoms: Any, **_: Any) -> int:
+        """In the products of one forward pass over bottoms of these shapes. Each counts as two FLOPs."""
+        return 0
+
+    def to_onnx(self, b: Builder, *inputs: Any, **_: Any) -> Value | Sequence[Value]:
+        """The tops as ONNX values, given the bottoms as values and then the parameters as arrays."""
+        raise self.onnx_refusal()
+
+    def onnx_refusal(self) -> CaffeError:
+        cure = "remove it, and do its work outside the model"
+        message = f"a layer of type {self.spec.type} cannot be exported to ONNX"
+        return self.error("type", message, cure if self.spec.bottom else "replace it with an Input layer")
+
+    def sample(
+        self, random: np.random.Generator, bottom: int, shape: Shape, image: Shape
+    ) -> np.ndarray | None:
+        """Test values for a bottom that cannot be noise. `image` is the shape of the net's first input."""
+        return None
 
     def error(self, field: str, message: str, help: str | None = None) -> CaffeError:
         """A fault at `field`, a dotted path in the layer such as "pooling_param.pad" or "bottom.1"."""
@@ -154,3 +220,4 @@ class Source(Layer):
     bottom_count = (0, 0)
     top_count = (1, MANY)
     on_host = True
+    family = Family.DATA

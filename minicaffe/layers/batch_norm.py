@@ -9,8 +9,9 @@ import numpy as np
 
 from minicaffe.backends.ops import Array, Gate, Ops, Shape
 from minicaffe.errors import CaffeError
-from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.base import Family, Layer, Param, Run
 from minicaffe.layers.checks import need_axes
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import TEST
 
@@ -66,6 +67,10 @@ class BatchNorm(Layer):
     TRAIN uses the batch's statistics and adds them to three blobs: decaying sums of means, of variances
     and of ones. TEST uses those. `use_global_stats` overrides the phase.
     """
+
+    family = Family.NORMALIZATION
+    keeps_positions = True
+    allows_bfloat16 = True
 
     def setup(self) -> None:
         settings = self.spec.batch_norm_param
@@ -129,3 +134,18 @@ class BatchNorm(Layer):
         x, normalization = saved
         dx = normalization.backward(run.ops, x, run.ops.reshape(dy, x.shape), True, False)[0]
         return run.ops.reshape(dx, dy.shape)
+
+    def to_onnx(
+        self, b: Builder, x: Value, means: np.ndarray, variances: np.ndarray, count: np.ndarray
+    ) -> Value:
+        factor = 1 / count if count.item() else 0
+        statistics = (means * factor, variances * factor) if self.frozen else onnx_moments(b, x)
+        identity = np.ones_like(means), np.zeros_like(means)
+        return x.op("BatchNormalization", *identity, *statistics, epsilon=self.eps)
+
+
+def onnx_moments(b: Builder, x: Value) -> tuple[Value, Value]:
+    axes = [axis for axis in range(b.rank) if axis != 1]
+    mean = x.op("ReduceMean", axes=axes)
+    centred = x - mean
+    return mean.reshape(-1), (centred * centred).op("ReduceMean", axes=axes).reshape(-1)

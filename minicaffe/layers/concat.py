@@ -9,7 +9,10 @@ from minicaffe.backends.ops import Array, Shape
 from minicaffe.errors import quoted, shape_text
 from minicaffe.layers.base import MANY, Layer, Run
 from minicaffe.layers.checks import wrong_shape
+from minicaffe.layers.exporting import END, Builder, Value
+from minicaffe.layers.geometry import POINTWISE, Footprint
 from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import LayerParameter
 
 
 def _chosen_axis(layer: Layer, group: str, old_name: str) -> tuple[int, str]:
@@ -39,6 +42,7 @@ class Concat(Layer):
     """Joins the bottoms along `axis`. Their other axes must agree."""
 
     bottom_count = (1, MANY)
+    allows_bfloat16 = True
 
     def setup(self) -> None:
         self.along, self.field = _chosen_axis(self, "concat_param", "concat_dim")
@@ -57,6 +61,13 @@ class Concat(Layer):
 
     def backward(self, run: Run, edges: list[int], dy: Array) -> list[Array]:
         return _cut(dy, self.along, edges)
+
+    def to_onnx(self, b: Builder, *bottoms: Value) -> Value:
+        return b.concat(bottoms, self.along)
+
+    @classmethod
+    def footprint(cls, spec: LayerParameter) -> Footprint | None:
+        return POINTWISE if spec.concat_param.axis in (0, 1) else None
 
 
 @register("Slice")
@@ -93,3 +104,9 @@ class Slice(Layer):
 
     def backward(self, run: Run, saved: None, *diffs: Array) -> Array:
         return _join(run, diffs, self.along)
+
+    def to_onnx(self, b: Builder, x: Value) -> list[Value]:
+        axis, points = self.along, self.points
+        if not points:
+            return x.split(axis, len(self.spec.top))
+        return [x.slice(axis, start, stop) for start, stop in zip([0, *points], [*points, END])]

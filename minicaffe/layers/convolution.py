@@ -7,15 +7,22 @@ import itertools
 import math
 from typing import Any
 
+import numpy as np
+
 from minicaffe.backends.ops import Array, Shape, Window
 from minicaffe.errors import shape_text
-from minicaffe.layers.base import MANY, Layer, Param, Run
+from minicaffe.layers.base import MANY, Family, Layer, Param, Run
 from minicaffe.layers.checks import positive, wrong_shape
+from minicaffe.layers.exporting import Builder, Value, unsupported
+from minicaffe.layers.geometry import Footprint, per_axis
 from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import FillerParameter, LayerParameter
 
 
 class Sliding(Layer):
     """Axes before `axis` are the batch, `axis` holds the channels, and the rest are spatial."""
+
+    family = Family.CONVOLUTION
 
     def setup(self) -> None:
         self.settings = self.spec.convolution_param
@@ -23,12 +30,11 @@ class Sliding(Layer):
 
     def _per_axis(self, name: str, short: str | None, rank: int, least: int) -> Shape:
         settings, field = self.settings, f"convolution_param.{name}"
-        values = tuple(getattr(settings, name))
+        values = per_axis(settings, name)
         if short and (settings.HasField(f"{short}_h") or settings.HasField(f"{short}_w")):
-            if values:
+            if getattr(settings, name):
                 raise self.error(field, f"give either {name}, or {short}_h and {short}_w, but not both")
             field, name = f"convolution_param.{short}_h", f"each of {short}_h and {short}_w"
-            values = (getattr(settings, f"{short}_h"), getattr(settings, f"{short}_w"))
             if rank != 2:
                 raise self.error(field, f"{name} needs 2 spatial axes, but the bottom has {rank}")
         if not values and rank and name == "kernel_size":
@@ -80,11 +86,19 @@ class Sliding(Layer):
         shape = (math.prod(x.shape[:batch_axes]), *x.shape[batch_axes:])
         return run.ops.reshape(x, shape if len(shape) > 2 else (*shape, 1))
 
+    @classmethod
+    def footprint(cls, spec: LayerParameter) -> Footprint:
+        return Footprint.read(spec.convolution_param)
+
+    @classmethod
+    def details(cls, spec: LayerParameter) -> list[str]:
+        group = spec.convolution_param.group
+        return cls.footprint(spec).words() + [f"group {group}"] * (group > 1)
+
 
 POINT = Window((1,), (1,), (0,), (1,))  # stands in for a window over no axes
 
 
-@register("DepthwiseConvolution")
 @register("Convolution")
 class Convolution(Sliding):
     """Cross-correlation with zero padding, plus a bias, over any number of spatial axes.
@@ -94,6 +108,7 @@ class Convolution(Sliding):
 
     bottom_count = top_count = (1, MANY)
     output_axis = 0  # of the weights
+    allows_bfloat16 = True
 
     def setup(self) -> None:
         super().setup()
@@ -171,15 +186,26 @@ class Convolution(Sliding):
         ]
         return [*dxs, dw, db]
 
+    @property
+    def weight_filler(self) -> FillerParameter:
+        return self.settings.weight_filler
 
-@register("ConvolutionDepthwise")
-class ConvolutionDepthwise(Convolution):
-    """A convolution with one filter for each input channel, whatever `group` and `num_output` say."""
+    def multiply_adds(self, *bottoms: Shape) -> int:
+        batch, _, size = self.parts(bottoms[0])
+        positions = size if self.output_axis else self.output_size(size)
+        return self.count * math.prod((*batch, *positions, *self.params(*bottoms)[0].shape))
 
-    def outputs_and_groups(self, channels: int) -> tuple[int, int]:
-        if not channels:
-            raise self.error("bottom.0", "the bottom has no channels")
-        return channels, channels
+    def to_onnx(self, b: Builder, *inputs: Value | np.ndarray) -> list[Value]:
+        if self.settings.axis % b.rank != 1 or b.rank < 3:
+            raise unsupported(
+                "a convolution of anything but N x C x spatial axes", "convolution_param", "axis"
+            )
+        kernel, stride, pad, dilation = self.window(b.rank - 2)
+        window = {"kernel_shape": kernel, "strides": stride, "pads": pad * 2, "dilations": dilation}
+        _, groups = self.outputs_and_groups(b.bottom_shapes[0][1])
+        params = [b.value(param) for param in inputs[self.count :]]
+        op_type = "ConvTranspose" if self.output_axis else "Conv"
+        return [b.op(op_type, x, *params, group=groups, **window) for x in inputs[: self.count]]
 
 
 @register("Deconvolution")
@@ -212,6 +238,10 @@ class Deconvolution(Convolution):
 
     def weight_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
         return run.ops.convolve_weight_grad(dy, x, window, self.settings.group)
+
+    @classmethod
+    def footprint(cls, spec: LayerParameter) -> Footprint:
+        return super().footprint(spec)._replace(transposed=True)
 
 
 @register("Im2col")

@@ -8,7 +8,10 @@ from minicaffe.backends.ops import Array, Shape
 from minicaffe.errors import quoted, shape_text
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import need_axes, wrong_shape
+from minicaffe.layers.exporting import Builder, Value
+from minicaffe.layers.geometry import Footprint
 from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import LayerParameter
 
 Region = tuple[slice, ...]
 
@@ -64,16 +67,13 @@ class Crop(Cropping):
                 raise wrong_shape(self, 0, x, wanted)
         return region
 
+    def to_onnx(self, b: Builder, x: Value, like: Value) -> Value:
+        region = self.region(*b.bottom_shapes)
+        axis = self.spec.crop_param.axis % len(region)
+        starts = [span.start for span in region[axis:]]
+        return x.op("Slice", starts, like.shape(axis) + starts, list(range(axis, len(region))))
 
-@register("CropCenter")
-class CropCenter(Cropping):
-    """Removes `crop_size`[i] entries from both ends of axis i. From waifu2x."""
-
-    def region(self, x: Shape) -> Region:
-        margins = self.spec.crop_center_param.crop_size
-        if len(margins) != len(x):
-            message = f"the bottom has {len(x)} axes and needs a crop_size for each, got {len(margins)}"
-            raise self.error("crop_center_param.crop_size", message)
-        if any(2 * margin > size for margin, size in zip(margins, x)):
-            raise wrong_shape(self, 0, x, f"be large enough to lose {list(margins)} from both ends")
-        return tuple(slice(margin, size - margin) for margin, size in zip(margins, x))
+    @classmethod
+    def footprint(cls, spec: LayerParameter) -> Footprint:
+        offsets = spec.crop_param.offset or [0]
+        return Footprint(spec.crop_param.axis - 1, pad=tuple(-offset for offset in offsets), bottoms=1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from minicaffe.backends.ops import Array
-from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.base import Family, Layer, Run
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
-from minicaffe.proto.caffe_pb2 import TRAIN
+from minicaffe.proto.caffe_pb2 import TRAIN, LayerParameter
 
 
 @register("Dropout")
@@ -15,6 +16,10 @@ class Dropout(Layer):
     In TEST, pass the input through. With `scale_train: false`, TRAIN does not scale and TEST multiplies
     by 1 - p. With `sample_weights_test: true`, TEST draws masks as TRAIN does.
     """
+
+    family = Family.DROPOUT
+    keeps_positions = True
+    allows_bfloat16 = True
 
     def setup(self) -> None:
         settings = self.spec.dropout_param
@@ -33,3 +38,18 @@ class Dropout(Layer):
 
     def backward(self, run: Run, saved: None, dy: Array) -> Array:
         return self.forward(run, dy)[0]  # the same key gives the same mask
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        settings = self.spec.dropout_param
+        kept = 1 - settings.dropout_ratio
+        if self.samples:  # runtimes remove ONNX's own Dropout
+            return b.where(x.op("RandomUniformLike") < kept, x / kept if settings.scale_train else x, 0.0)
+        return x if settings.scale_train else x * kept
+
+    @property
+    def is_random(self) -> bool:
+        return self.samples
+
+    @classmethod
+    def details(cls, spec: LayerParameter) -> list[str]:
+        return [f"{spec.dropout_param.dropout_ratio:g}"]

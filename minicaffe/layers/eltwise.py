@@ -8,10 +8,12 @@ from typing import Any
 
 from minicaffe.backends.ops import Array, Shape, product
 from minicaffe.errors import quoted, shape_text
+from minicaffe.layers.activations import linear
 from minicaffe.layers.base import MANY, Layer, Run
 from minicaffe.layers.checks import wrong_shape
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
-from minicaffe.proto.caffe_pb2 import EltwiseParameter
+from minicaffe.proto.caffe_pb2 import EltwiseParameter, LayerParameter
 
 
 def _maximum(xp: Any, a: Array, b: Array) -> Array:
@@ -30,6 +32,8 @@ class Eltwise(Layer):
     """
 
     bottom_count = (2, MANY)
+    keeps_positions = True
+    allows_bfloat16 = True
 
     def setup(self) -> None:
         settings, count = self.spec.eltwise_param, len(self.spec.bottom)
@@ -72,3 +76,14 @@ class Eltwise(Layer):
             dxs[i] = dy * (xs[i] == y)
             dy = dy - dxs[i]
         return dxs
+
+    def to_onnx(self, b: Builder, *bottoms: Value) -> Value:
+        settings = self.spec.eltwise_param
+        op_type = {EltwiseParameter.SUM: "Add", EltwiseParameter.PROD: "Mul"}.get(settings.operation, "Max")
+        if op_type == "Add" and settings.coeff:
+            bottoms = tuple(linear(x, coeff, 0) for x, coeff in zip(bottoms, settings.coeff))
+        return functools.reduce(functools.partial(b.op, op_type), bottoms)
+
+    @classmethod
+    def details(cls, spec: LayerParameter) -> list[str]:
+        return [EltwiseParameter.EltwiseOp.Name(spec.eltwise_param.operation)]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from minicaffe.backends.ops import Array, Shape
 from minicaffe.layers.base import MANY, Layer, Param, Run
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
 
 
@@ -28,6 +31,9 @@ class Parameter(Layer):
     def backward(self, run: Run, saved: None, dy: Array) -> Array:
         return dy
 
+    def to_onnx(self, b: Builder, blob: np.ndarray) -> Value:
+        return b.op("Identity", blob)
+
 
 @register("Silence")
 class Silence(Layer):
@@ -41,3 +47,6 @@ class Silence(Layer):
 
     def forward(self, run: Run, *bottoms: Array) -> tuple[list[Array], None]:
         return [], None
+
+    def to_onnx(self, b: Builder, *bottoms: Value) -> list[Value]:
+        return []

@@ -7,9 +7,11 @@ import math
 import numpy as np
 
 from minicaffe.backends.ops import Array, Shape
-from minicaffe.layers.base import MANY, Layer, Param, Run
+from minicaffe.layers.base import MANY, Family, Layer, Param, Run
 from minicaffe.layers.checks import positive, wrong_shape
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import FillerParameter
 
 
 def take_grad(run: Run, dy: Array, index: Array, count: int) -> Array:
@@ -27,6 +29,7 @@ class Embed(Layer):
     """
 
     fixed_bottoms = (0,)
+    family = Family.DENSE
 
     def setup(self) -> None:
         self.width = positive(self, "embed_param.num_output")
@@ -48,6 +51,18 @@ class Embed(Layer):
     def backward(self, run: Run, index: Array, dy: Array) -> list[Array]:
         diffs = [None, take_grad(run, dy, index, self.rows) if run.needs[1] else None]
         return [*diffs, dy.sum(axis=tuple(range(index.ndim)))] if self.spec.embed_param.bias_term else diffs
+
+    def sample(
+        self, random: np.random.Generator, bottom: int, shape: Shape, image: Shape
+    ) -> np.ndarray | None:
+        return random.integers(self.rows, size=shape)
+
+    @property
+    def weight_filler(self) -> FillerParameter:
+        return self.spec.embed_param.weight_filler
+
+    def to_onnx(self, b: Builder, x: Value, weights: np.ndarray, bias: np.ndarray | None = None) -> Value:
+        return b.op("Gather", weights if bias is None else weights + bias, x.ints())
 
 
 @register("BatchReindex")
@@ -71,6 +86,14 @@ class BatchReindex(Layer):
     def backward(self, run: Run, saved: tuple[Array, int], dy: Array) -> list[Array]:
         return [take_grad(run, dy, *saved)]
 
+    def to_onnx(self, b: Builder, x: Value, index: Value) -> Value:
+        return x.take(index.ints())
+
+    def sample(
+        self, random: np.random.Generator, bottom: int, shape: Shape, image: Shape
+    ) -> np.ndarray | None:
+        return random.integers(image[0], size=shape) if bottom == 1 else None
+
 
 @register("Filter")
 class Filter(Layer):
@@ -79,6 +102,7 @@ class Filter(Layer):
     bottom_count = (2, MANY)
     top_count = (1, MANY)
     on_host = True
+    sized_by_values = True
 
     def setup(self) -> None:
         filtered = len(self.spec.bottom) - 1
@@ -105,3 +129,7 @@ class Filter(Layer):
         for dx, dy in zip(diffs, top_diffs):
             dx[chosen] = dy
         return diffs
+
+    def to_onnx(self, b: Builder, *bottoms: Value) -> list[Value]:
+        chosen = bottoms[-1].reshape(-1).op("Abs") > 0.0
+        return [x.op("Compress", chosen, axis=0) for x in bottoms[:-1]]

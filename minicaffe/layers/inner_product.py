@@ -5,10 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from minicaffe.backends.ops import Array, Shape
-from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.base import Family, Layer, Param, Run
 from minicaffe.layers.checks import positive
+from minicaffe.layers.exporting import Builder, Value
+from minicaffe.layers.geometry import WHOLE, Footprint
 from minicaffe.layers.registry import register
+from minicaffe.proto.caffe_pb2 import FillerParameter, LayerParameter
 
 
 @register("InnerProduct")
@@ -19,6 +24,8 @@ class InnerProduct(Layer):
     """
 
     absorbs_relu = True
+    family = Family.DENSE
+    allows_bfloat16 = True
 
     def setup(self) -> None:
         self.settings = self.spec.inner_product_param
@@ -49,3 +56,21 @@ class InnerProduct(Layer):
             ops.weight_grad(*factors) if run.needs[1] else None,
             ops.channel_sum(dy) if any(run.needs[2:]) else None,
         ]
+
+    @property
+    def weight_filler(self) -> FillerParameter:
+        return self.settings.weight_filler
+
+    @classmethod
+    def footprint(cls, spec: LayerParameter) -> Footprint:
+        return WHOLE
+
+    def multiply_adds(self, x: Shape) -> int:
+        return math.prod(x) * self.outputs
+
+    def to_onnx(self, b: Builder, x: Value, *params: np.ndarray) -> Value:
+        settings, rank = self.spec.inner_product_param, b.rank
+        axis = settings.axis % rank
+        rows = x if (axis, rank) == (1, 2) else x.op("Flatten", axis=axis)
+        y = rows.op("Gemm", *params, transB=int(not settings.transpose))
+        return y if axis == 1 else y.reshape(x.shape(0, axis), settings.num_output)

@@ -13,7 +13,7 @@ from minicaffe.errors import quoted, shape_text
 from minicaffe.formats.blobs import read_blob
 from minicaffe.formats.paths import resolve
 from minicaffe.layers.activations import sigmoid, softplus
-from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_axes, wrong_shape
 from minicaffe.layers.registry import register
 from minicaffe.layers.softmax import Judged, ignored_label, normalization, normalizer, one_hot, softmax
@@ -22,7 +22,7 @@ from minicaffe.proto.caffe_pb2 import HingeLossParameter, LossParameter
 SMALLEST_PROBABILITY = 1e-20
 
 
-def _items(x: Array) -> int:
+def item_count(x: Array) -> int:
     """N, as a divisor: an empty batch has a loss of 0."""
     return max(x.shape[0], 1)
 
@@ -36,6 +36,7 @@ class Loss(Layer):
 
     bottom_count = (2, 2)
     is_loss = True
+    family = Family.OUTPUT
 
     def shapes(self, *bottoms: Any, **_: Any) -> Shape | list[Shape]:
         first = bottoms[0]
@@ -59,39 +60,12 @@ class EuclideanLoss(Loss):
 
     def forward(self, run: Run, a: Array, b: Array) -> tuple[Array, tuple[Array, Shape]]:
         error = a - run.ops.reshape(b, a.shape)
-        return run.ops.squared_norm(error) / (2 * _items(a)), (error, b.shape)
+        return run.ops.squared_norm(error) / (2 * item_count(a)), (error, b.shape)
 
     def backward(self, run: Run, saved: tuple[Array, Shape], dy: Array) -> list[Array]:
         error, shape = saved
-        da = error * (dy / _items(error))
+        da = error * (dy / item_count(error))
         return [da, run.ops.reshape(-da, shape) if run.needs[1] else None]
-
-
-@register("SmoothL1Loss")
-class SmoothL1Loss(Loss):
-    """sum(outside f(inside (a - b))) / N, for the bottoms a, b and, optionally, inside and outside.
-
-    f(d) is (`sigma` d)^2 / 2 where |d| < 1 / `sigma`^2, and |d| - 1 / (2 `sigma`^2) elsewhere.
-    From Fast R-CNN.
-    """
-
-    bottom_count = (2, 4)
-    fixed_bottoms = (2, 3)
-
-    def setup(self) -> None:
-        self.steepness = self.spec.smooth_l1_loss_param.sigma**2
-        if not self.steepness > 0:
-            raise self.error("smooth_l1_loss_param.sigma", "sigma cannot be 0")
-
-    def forward(self, run: Run, a: Array, b: Array, *weights: Array) -> tuple[Array, tuple[Array, Shape]]:
-        inside, outside, *_ = *(run.ops.reshape(w, a.shape) for w in weights), 1, 1
-        error = (a - run.ops.reshape(b, a.shape)) * inside
-        slope = run.xp.clip(error * self.steepness, -1, 1)
-        weighted = slope * outside
-        loss = (weighted * (error - slope / (2 * self.steepness))).sum() / _items(a)
-        return loss, (weighted * inside, b.shape)
-
-    backward = EuclideanLoss.backward
 
 
 @register("SigmoidCrossEntropyLoss")
@@ -143,11 +117,11 @@ class MultinomialLogisticLoss(ItemLoss):
         rows = _rows(run, x)
         truth = self.truth(run, rows, labels)
         chosen = run.xp.maximum(run.xp.take_along_axis(rows, truth, 1), SMALLEST_PROBABILITY)
-        return -run.xp.log(chosen).sum() / _items(x), (truth, chosen, x.shape)
+        return -run.xp.log(chosen).sum() / item_count(x), (truth, chosen, x.shape)
 
     def backward(self, run: Run, saved: tuple[Array, Array, Shape], dy: Array) -> list[Array]:
         truth, chosen, shape = saved
-        return [one_hot(run, truth, math.prod(shape[1:]), -dy / _items(truth) / chosen).reshape(shape)]
+        return [one_hot(run, truth, math.prod(shape[1:]), -dy / item_count(truth) / chosen).reshape(shape)]
 
 
 @register("HingeLoss")
@@ -165,7 +139,7 @@ class HingeLoss(ItemLoss):
         signs = 1 - one_hot(run, self.truth(run, rows, labels), rows.shape[1], run.xp.full((), 2, x.dtype))
         margins = run.ops.elementwise(self.margin, signs, rows)
         loss = run.ops.total(square if self.squared else identity, (0, 1), margins).reshape(())
-        return loss / _items(x), (signs, margins, x.shape)
+        return loss / item_count(x), (signs, margins, x.shape)
 
     def margin(self, xp: Any, sign: Array, x: Array) -> Array:
         return xp.maximum(1 + sign * x, 0)
@@ -175,7 +149,7 @@ class HingeLoss(ItemLoss):
 
     def backward(self, run: Run, saved: tuple[Array, Array, Shape], dy: Array) -> list[Array]:
         signs, margins, shape = saved
-        return [run.ops.elementwise(self.slope, signs, margins, dy / _items(signs)).reshape(shape)]
+        return [run.ops.elementwise(self.slope, signs, margins, dy / item_count(signs)).reshape(shape)]
 
 
 @register("ContrastiveLoss")
@@ -206,12 +180,12 @@ class ContrastiveLoss(Loss):
             short = xp.maximum(settings.margin - distance, 0)
             cost, push = short * short, short / (distance + 1e-4)  # Caffe's guard against equal items
         similar = xp.trunc(flags.reshape(squared.shape)) != 0
-        loss = xp.where(similar, squared, cost).sum() / (2 * _items(a))
+        loss = xp.where(similar, squared, cost).sum() / (2 * item_count(a))
         return loss, (gap, xp.where(similar, 1, -push), a.shape, b.shape)
 
     def backward(self, run: Run, saved: tuple[Any, ...], dy: Array) -> list[Array]:
         gap, pull, a_shape, b_shape = saved
-        da = gap * (pull * dy / _items(gap))
+        da = gap * (pull * dy / item_count(gap))
         return [da.reshape(a_shape), -da.reshape(b_shape)]
 
 

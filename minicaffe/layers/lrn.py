@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.ops import Array, Shape, Window
-from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_images
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import LRNParameter
 
@@ -19,6 +20,10 @@ class LRN(Layer):
 
     WITHIN_CHANNEL takes the mean over a square of that side instead, and has 1 in place of `k`.
     """
+
+    family = Family.NORMALIZATION
+    keeps_positions = True
+    allows_bfloat16 = True
 
     def setup(self) -> None:
         settings = self.spec.lrn_param
@@ -52,3 +57,10 @@ class LRN(Layer):
         x, base, factor = saved
         passed = dy * factor
         return passed - 2 * self.beta * x * self._square_sum(run, passed * x / base)
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        settings, size = self.spec.lrn_param, self.spec.lrn_param.local_size
+        if settings.norm_region == LRNParameter.ACROSS_CHANNELS:
+            return x.op("LRN", size=size, alpha=settings.alpha, beta=settings.beta, bias=settings.k)
+        power = (x * x).op("AveragePool", kernel_shape=[size] * 2, pads=[size // 2] * 4, count_include_pad=1)
+        return x * (power * settings.alpha + 1.0).op("Pow", -settings.beta)

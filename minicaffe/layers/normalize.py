@@ -6,10 +6,9 @@ import math
 from collections.abc import Callable
 
 from minicaffe.backends.ops import Array, Shape, identity, product, square
-from minicaffe.layers.base import Layer, Param, Run
-from minicaffe.layers.checks import need_axes
+from minicaffe.layers.base import Family, Layer, Run
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
-from minicaffe.proto.caffe_pb2 import FillerParameter
 
 
 @register("MVN")
@@ -19,6 +18,9 @@ class MVN(Layer):
     The statistics cover one channel of one item, or the whole item if `across_channels`.
     The top has at least 4 axes.
     """
+
+    family = Family.NORMALIZATION
+    keeps_positions = True
 
     def shapes(self, x: Shape) -> Shape:
         return x + (1,) * (4 - len(x))
@@ -45,37 +47,13 @@ class MVN(Layer):
             dx = dx / (deviation + self.spec.mvn_param.eps) - y * along_y
         return run.ops.reshape(dx, shape)
 
-
-@register("Normalize")
-class Normalize(Layer):
-    """y = s x / sqrt(sum(x^2) + `eps`). From SSD.
-
-    The sum covers a whole item if `across_spatial`, and otherwise the channels at one position.
-    The blob s has one value for each channel, or one in all if `channel_shared`. It starts at 1.
-    """
-
-    def shapes(self, x: Shape) -> Shape:
-        need_axes(self, 0, x, 2)
-        return x
-
-    def params(self, x: Shape) -> list[Param]:
-        settings = self.spec.norm_param
-        filler = settings.scale_filler if settings.HasField("scale_filler") else FillerParameter(value=1)
-        return [Param(() if settings.channel_shared else x[1:2], filler)]
-
-    def dot(self, run: Run, a: Array, b: Array) -> Array:
-        return run.ops.total(
-            product, tuple(range(1, a.ndim if self.spec.norm_param.across_spatial else 2)), a, b
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        settings, rank = self.spec.mvn_param, b.rank
+        axes = list(range(1 if settings.across_channels else 2, max(rank, 4)))
+        x = x.unsqueeze(*range(rank, 4))
+        y = x - x.op("ReduceMean", axes=axes)
+        return (
+            y / ((y * y).op("ReduceMean", axes=axes).op("Sqrt") + settings.eps)
+            if settings.normalize_variance
+            else y
         )
-
-    def forward(self, run: Run, x: Array, scale: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-        inverse = 1 / run.xp.sqrt(self.dot(run, x, x) + self.spec.norm_param.eps)
-        unit, zeros = x * inverse, run.ops.zeros(x.shape[1:2])
-        return run.ops.affine(unit, zeros + scale, zeros), (unit, inverse, scale)
-
-    def backward(self, run: Run, saved: tuple[Array, Array, Array], dy: Array) -> list[Array]:
-        unit, inverse, scale = saved
-        zeros = run.ops.zeros(unit.shape[1:2])
-        sums = run.ops.affine_grad_sums(dy, unit, zeros, None)[1]
-        scaled = run.ops.affine(dy, zeros + scale, zeros)
-        return [(scaled - unit * self.dot(run, scaled, unit)) * inverse, sums if scale.ndim else sums.sum()]

@@ -10,10 +10,12 @@ import numpy as np
 
 from minicaffe.backends.ops import Array, Shape, Window
 from minicaffe.errors import shape_text
-from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_images, positive
+from minicaffe.layers.exporting import LOWEST, Builder, Value, unsupported
+from minicaffe.layers.geometry import WHOLE, Footprint, per_axis
 from minicaffe.layers.registry import register
-from minicaffe.proto.caffe_pb2 import TRAIN, PoolingParameter
+from minicaffe.proto.caffe_pb2 import TRAIN, LayerParameter, PoolingParameter
 
 MAX, AVE, STOCHASTIC = PoolingParameter.MAX, PoolingParameter.AVE, PoolingParameter.STOCHASTIC
 
@@ -72,6 +74,8 @@ def _shares(pool: Pool) -> np.ndarray:
 
 
 class Pooled(Layer):
+    family = Family.POOLING
+
     def checked(self, pool: Pool, field: str) -> Pool:
         kernel, pad, size = pool.window.kernel, pool.window.pad, pool.size
         if min(*size, *kernel) < 1 or min(pool.output_size) < 1:
@@ -98,6 +102,7 @@ class Pooling(Pooled):
     """
 
     top_count = (1, 2)
+    allows_bfloat16 = True
 
     def setup(self) -> None:
         settings = self.settings = self.spec.pooling_param
@@ -122,7 +127,7 @@ class Pooling(Pooled):
             raise self.error(
                 f"pooling_param.{given[0]}", f"give either {name}, or both {short}_h and {short}_w"
             )
-        return tuple(getattr(settings, side) for side in given or (name, name))
+        return ((per_axis(settings, name) or (int(name == "stride"),)) * 2)[:2]
 
     def pool(self, x: Shape) -> Pool:
         window = Window(x[2:] if self.settings.global_pooling else self.kernel, self.stride, self.pad, (1, 1))
@@ -148,6 +153,60 @@ class Pooling(Pooled):
     def backward(self, run: Run, saved: Any, dy: Array, *_: Array) -> Array | None:
         pool, winners = saved
         return pool.backward(run, winners, dy)
+
+    @classmethod
+    def footprint(cls, spec: LayerParameter) -> Footprint:
+        return WHOLE if spec.pooling_param.global_pooling else Footprint.read(spec.pooling_param)
+
+    @classmethod
+    def details(cls, spec: LayerParameter) -> list[str]:
+        return [PoolingParameter.PoolMethod.Name(spec.pooling_param.pool), *cls.footprint(spec).words()]
+
+    def to_onnx(self, b: Builder, x: Value) -> Value | list[Value]:
+        settings = self.spec.pooling_param
+        if len(self.spec.top) == 2:
+            if settings.global_pooling:
+                raise unsupported("the mask of global pooling", "top")
+            y, places = self._onnx_max_pool(x, 2)
+            return [
+                y,
+                places.op("Mod", x.shape(2).op("ReduceProd")).floats(),
+            ]  # ONNX counts through all planes
+        if settings.pool == PoolingParameter.MAX:
+            return x.op("GlobalMaxPool") if settings.global_pooling else self._onnx_max_pool(x, 1)
+        if settings.pool == PoolingParameter.AVE:
+            return self._onnx_average_pool(x)
+        total = self._onnx_average_pool(x)  # STOCHASTIC, as TEST computes it
+        return b.where(total > 0.0, self._onnx_average_pool(x * x) / total, 0.0)
+
+    def _onnx_window(self) -> tuple[dict[str, list[int]], np.ndarray, np.ndarray]:
+        """Kernel and strides; the pad; and the far ends' pad with which rounding down gives Caffe's size.
+
+        Runtimes disagree about ONNX's own `ceil_mode`, and this holds for every input size.
+        """
+        kernel, stride, pad = np.array([self.kernel, self.stride, self.pad])
+        far = pad + (stride - 1) * self.round_up
+        window = {"kernel_shape": kernel.tolist(), "strides": stride.tolist()}
+        return window, pad, np.minimum(far, kernel - 1) if pad.any() else far
+
+    def _onnx_max_pool(self, x: Value, outputs: int) -> list[Value]:
+        window, pad, far = self._onnx_window()
+        if (far >= window["kernel_shape"]).any():  # a window may hold only padding, which ONNX forbids
+            if outputs > 1:
+                raise unsupported("the mask of pooling whose stride exceeds its kernel", "top")
+            x, far = x.op("Pad", [0] * 6 + far.tolist(), LOWEST), pad
+        return x.builder.ops("MaxPool", outputs, x, pads=pad.tolist() + far.tolist(), **window)
+
+    def _onnx_average_pool(self, x: Value) -> Value:
+        if self.spec.pooling_param.global_pooling:
+            return x.op("GlobalAveragePool")
+        window, pad, far = self._onnx_window()
+        if (far == pad).all():
+            return x.op("AveragePool", pads=pad.tolist() * 2, count_include_pad=1, **window)
+        # Caffe's divisor counts the declared padding, but not the overhang from rounding up.
+        padded = x.op("Pad", [0, 0, *pad] * 2) if pad.any() else x
+        overhang = np.minimum(far - pad, np.array(window["kernel_shape"]) - 1)
+        return padded.op("AveragePool", pads=[0, 0, *overhang.tolist()], **window)
 
 
 @register("SPP")
@@ -181,3 +240,7 @@ class SPP(Pooled):
         parts = run.xp.split(dy, ends[:-1].tolist(), axis=1)
         dxs = [pool.backward(run, won, part.reshape(y.shape)) for (pool, y, won), part in zip(levels, parts)]
         return None if dxs[0] is None else functools.reduce(run.ops.add, dxs)
+
+    @classmethod
+    def footprint(cls, spec: LayerParameter) -> Footprint:
+        return WHOLE

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from minicaffe.backends.ops import Array, Gate, Shape
-from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.base import Family, Layer, Param, Run
 from minicaffe.layers.checks import need_axes
+from minicaffe.layers.exporting import Builder, Value, per_channel
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import FillerParameter
 
@@ -17,6 +20,9 @@ class PReLU(Layer):
 
     The blob a has one slope for each channel, or one in all if `channel_shared`. It starts at 0.25.
     """
+
+    family = Family.ACTIVATION
+    keeps_positions = True
 
     def shapes(self, x: Shape) -> Shape:
         need_axes(self, 0, x, 2)
@@ -45,3 +51,6 @@ class PReLU(Layer):
             return [dx]
         sums = ops.affine_grad_sums(leaking, x, zeros, None)[1]
         return [dx, sums if slopes.ndim else sums.sum()]
+
+    def to_onnx(self, b: Builder, x: Value, slopes: np.ndarray) -> Value:
+        return x.op("PRelu", per_channel(slopes, b.rank))

@@ -14,7 +14,7 @@ from minicaffe.blob import Blob
 from minicaffe.errors import CaffeError, did_you_mean, quoted
 from minicaffe.layers import base
 from minicaffe.layers.base import MANY, Context, Param, Run
-from minicaffe.layers.proposal import Proposal
+from minicaffe.layers.forks.proposal import Proposal
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import LayerParameter
 
@@ -144,3 +144,7 @@ class Python(base.Layer):
         flags = list(run.needs[: len(self.bottom)])
         self.script.backward(self.top, flags, self.bottom)
         return [blob.diff_slot.copy() if flag else None for blob, flag in zip(self.bottom, flags)]
+
+    @classmethod
+    def details(cls, spec: LayerParameter) -> list[str]:
+        return [spec.python_param.layer]

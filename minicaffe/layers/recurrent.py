@@ -6,12 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from minicaffe.backends.ops import Array, Ops, Shape, product_plus
-from minicaffe.errors import shape_text
+from minicaffe.errors import quoted, shape_text
 from minicaffe.layers.activations import sigmoid
-from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.base import Family, Layer, Param, Run
 from minicaffe.layers.checks import need_axes, positive, wrong_shape
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
+from minicaffe.log import logger
+from minicaffe.proto.caffe_pb2 import FillerParameter
 
 Arrays = Sequence[Array]
 
@@ -64,6 +69,8 @@ class Recurrent(Layer):
     gates: ClassVar[int]  # z has this many values for each output
     states: ClassVar[int]
     fixed_bottoms = (1,)
+    family = Family.DENSE
+    takes_sequences = True
 
     def cell(self, ops: Ops, z: Array, state: Arrays, cont: Array) -> tuple[Arrays, Arrays]:
         """The next state, and what `slopes` needs."""
@@ -166,6 +173,58 @@ class Recurrent(Layer):
         weight_diffs.insert(1, rows.sum(axis=0))  # b
         dwh = ops.weight_grad(rows.T, _steps_as_rows(run, carried))
         return [*bottom_diffs, *[None] * self.exposed, *weight_diffs, dwh, *read_diffs]
+
+    def sample(
+        self, random: np.random.Generator, bottom: int, shape: Shape, image: Shape
+    ) -> np.ndarray | None:
+        if bottom != 1:
+            return None
+        flags = random.random(shape) < 0.8
+        flags[0] = 0  # an exported model does not remember its last call
+        return flags
+
+    @property
+    def weight_filler(self) -> FillerParameter:
+        return self.spec.recurrent_param.weight_filler
+
+    def multiply_adds(self, x: Shape, *others: Shape) -> int:
+        sizes = [math.prod(param.shape) for param in self.params(x, *others) if len(param.shape) == 2]
+        once = sizes[1] if self.statics else 0
+        return x[1] * (x[0] * (sum(sizes) - once) + once)
+
+    def to_onnx(self, b: Builder, x: Value, cont: Value, *others: Any) -> list[Value]:
+        """A loop, since ONNX's own LSTM cannot restart a stream where `cont` is 0."""
+        count = len(self.spec.bottom) - 2
+        if not self.exposed:
+            message = (
+                "In ONNX the state of layer %s starts at zero in every call; expose_hidden makes it an input."
+            )
+            logger.warning(message, quoted(self.spec.name))
+        wx, bias, *later = (np.transpose(param) for param in others[count:])
+        drive = x.reshape(0, 0, len(wx)) @ wx + bias
+        if self.statics:
+            drive = drive + others[0].op("Flatten") @ later.pop(0)
+        wh, *read_out = later
+
+        def step(*inputs: Value) -> list[Value]:
+            h, *cell, drive, flag = inputs
+            z = (flag * h) @ wh + drive
+            if not cell:
+                return [z.op("Tanh")] * 2
+            *gates, g = z.split(-1, 4)
+            i, f, o = (gate.op("Sigmoid") for gate in gates)
+            c = f * flag * cell[0] + i * g.op("Tanh")
+            h = o * c.op("Tanh")
+            return [h, c, h]
+
+        given = [state.take(0) for state in others[self.statics : count]]
+        first = given or [b.full(0.0, x.shape(1, 2), self.size)] * self.states
+        body = b.body(step, self.states + 2)
+        *last, h = b.ops(
+            "Scan", self.states + 1, *first, drive, cont.unsqueeze(2), body=body, num_scan_inputs=2
+        )
+        y = (h @ read_out[0] + read_out[1]).op("Tanh") if read_out else h
+        return [y, *(state.unsqueeze(0) for state in last[: self.exposed])]
 
 
 @register("LSTM")

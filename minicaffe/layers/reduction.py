@@ -6,8 +6,10 @@ import math
 from typing import Any
 
 from minicaffe.backends.ops import Array, Shape, identity, square
-from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.activations import linear
+from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_axes, positive
+from minicaffe.layers.exporting import END, Builder, Value
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import ReductionParameter
 
@@ -47,6 +49,16 @@ class Reduction(Layer):
             return x * (2 * spread)
         return run.xp.broadcast_to(spread, x.shape)
 
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        settings = self.spec.reduction_param
+        axes = list(range(settings.axis % b.rank, b.rank))
+        if settings.operation == ReductionParameter.SUM:
+            y = x.op("ReduceSum", axes, keepdims=0)
+        else:
+            others = {ReductionParameter.ASUM: "ReduceL1", ReductionParameter.SUMSQ: "ReduceSumSquare"}
+            y = x.op(others.get(settings.operation, "ReduceMean"), axes=axes, keepdims=0)
+        return linear(y, settings.coeff, 0)
+
 
 @register("ArgMax")
 class ArgMax(Layer):
@@ -56,6 +68,8 @@ class ArgMax(Layer):
     Without, each item is flattened, and the top is N x 1 x `top_k`, or N x 2 x `top_k` with the values
     after the places. It has no gradient.
     """
+
+    family = Family.OUTPUT
 
     def setup(self) -> None:
         self.settings = self.spec.argmax_param
@@ -87,6 +101,18 @@ class ArgMax(Layer):
         if along_axis:
             return xp.moveaxis(parts[-1], -1, self.settings.axis), None
         return xp.stack(parts, 1).reshape(self.shapes(x.shape)), None
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        settings, rank = self.spec.argmax_param, b.rank
+        rows, axis = (x, settings.axis % rank) if settings.HasField("axis") else (x.reshape(0, 1, -1), 2)
+        # Reversed, because of equal values ONNX takes the first and Caffe the last.
+        values, places = b.ops("TopK", 2, rows.slice(axis, -1, -END, -1), [settings.top_k], axis=axis)
+        if settings.HasField("axis") and settings.out_max_val:
+            return values
+        y = (rows.shape(axis, axis + 1) - 1 - places).floats()
+        if settings.HasField("axis"):
+            return y
+        return (b.concat([y, values], 1) if settings.out_max_val else y).unsqueeze(*range(3, rank))
 
 
 def _largest(xp: Any, rows: Array, count: int) -> Array:

@@ -60,5 +60,10 @@ def layer_class(name: str) -> type[Layer]:
     return _classes[name]
 
 
+def known_class(name: str) -> type[Layer]:
+    """For describing a net that may not be valid: an unknown type has the defaults of `Layer`."""
+    return _classes.get(name, Layer)
+
+
 def layer_type_list() -> list[str]:
     return sorted(_classes)

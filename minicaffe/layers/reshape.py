@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-
-import numpy as np
+from typing import Any
 
 from minicaffe.backends.ops import Array, Shape, identity
 from minicaffe.errors import shape_text
 from minicaffe.layers.base import Layer, Run
-from minicaffe.layers.checks import need_axes, positive, wrong_shape
+from minicaffe.layers.checks import positive
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
 
 
@@ -36,6 +36,10 @@ class Flatten(Reshaping):
         if last < first - 1:
             raise self.error("flatten_param.end_axis", f"end_axis {last} comes before axis {first}")
         return (*x[:first], math.prod(x[first : last + 1]), *x[last + 1 :])
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        settings, rank = self.spec.flatten_param, b.rank
+        return _replace_axes(b, x, settings.axis % rank, settings.end_axis % rank + 1, -1)
 
 
 @register("Reshape")
@@ -73,56 +77,11 @@ class Reshape(Reshaping):
             raise self.error("reshape_param.shape", message, "a dim of 0 copies, and one of -1 is inferred")
         return top
 
-
-@register("Permute")
-class Permute(Layer):
-    """A transpose: axis i of the top is axis `order`[i] of the bottom. The rest follow in order. From SSD."""
-
-    def order(self, rank: int) -> list[int]:
-        listed = list(self.spec.permute_param.order)
-        for index, axis in enumerate(listed):
-            if axis >= rank or axis in listed[:index]:
-                fault = f"out of range for a bottom with {rank} axes" if axis >= rank else "listed twice"
-                raise self.error(f"permute_param.order.{index}", f"axis {axis} is {fault}")
-        return listed + [axis for axis in range(rank) if axis not in listed]
-
-    def shapes(self, x: Shape) -> Shape:
-        return tuple(x[axis] for axis in self.order(len(x)))
-
-    def forward(self, run: Run, x: Array) -> tuple[Array, None]:
-        return x.transpose(self.order(x.ndim)), None
-
-    def backward(self, run: Run, saved: None, dy: Array) -> Array:
-        return dy.transpose(np.argsort(self.order(dy.ndim)).tolist())
-
-
-@register("ShuffleChannel")
-class ShuffleChannel(Layer):
-    """Interleaves `group` runs of channels: channel k of run g becomes channel k `group` + g.
-
-    From ShuffleNet.
-    """
-
-    def setup(self) -> None:
-        self.group = positive(self, "shuffle_channel_param.group")
-
-    def shapes(self, x: Shape) -> Shape:
-        need_axes(self, 0, x, 2)
-        if x[1] % self.group:
-            raise wrong_shape(self, 0, x, f"have channels that divide into {self.group} groups")
-        return x
-
-    def forward(self, run: Run, x: Array) -> tuple[Array, None]:
-        return _interleave(run, x, self.group), None
-
-    def backward(self, run: Run, saved: None, dy: Array) -> Array:
-        return _interleave(run, dy, max(dy.shape[1] // self.group, 1))
-
-
-def _interleave(run: Run, x: Array, runs: int) -> Array:
-    # Along the last axis, so that the result is channels-last, as the next convolution wants it.
-    sources = np.arange(x.shape[1]).reshape(runs, -1).T.ravel()
-    return run.xp.moveaxis(run.xp.take(run.xp.moveaxis(x, 1, -1), sources, axis=-1, mode="clip"), -1, 1)
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        settings, rank = self.spec.reshape_param, b.rank
+        start = settings.axis % (rank + 1)
+        end = rank if settings.num_axes == -1 else start + settings.num_axes
+        return _replace_axes(b, x, start, end, *settings.shape.dim)
 
 
 @register("Tile")
@@ -146,3 +105,13 @@ class Tile(Layer):
     def backward(self, run: Run, saved: tuple[Shape, Shape], dy: Array) -> Array:
         shape, copies = saved
         return run.ops.total(identity, (1,), run.ops.reshape(dy, copies)).reshape(shape)
+
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        repeats = [1] * b.rank
+        repeats[self.spec.tile_param.axis] = self.spec.tile_param.tiles
+        return x.op("Tile", repeats)
+
+
+def _replace_axes(b: Builder, x: Value, start: int, end: int, *sizes: Any) -> Value:
+    rest = [x.shape(end)] if end < b.rank else []
+    return x.reshape(*[0] * start, *sizes, *rest)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from minicaffe.backends.ops import Array, Shape, identity, product, product_plus
 from minicaffe.errors import shape_text
-from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.base import Family, Layer, Param, Run
 from minicaffe.layers.batch_norm import Normalization
 from minicaffe.layers.checks import wrong_shape
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import FillerParameter
 
@@ -22,6 +25,9 @@ class Spread(Layer):
 
     bottom_count = (1, 2)
     param_name: str
+    onnx_operators: tuple[str, ...]  # one for each operand
+    family = Family.NORMALIZATION
+    keeps_positions = True
 
     def setup(self) -> None:
         self.settings: Any = getattr(self.spec, self.param_name)
@@ -56,12 +62,25 @@ class Spread(Layer):
         axes = (*range(start), *range(start + len(operand), dy.ndim))
         return run.ops.reshape(run.ops.total(product if factor else identity, axes, dy, *factor), operand)
 
+    def to_onnx(self, b: Builder, x: Value, *operands: Value | np.ndarray) -> Value:
+        own = len(self.operand_shape(*b.bottom_shapes))
+        trailing = tuple(range(own, b.rank - self.settings.axis % b.rank)) if own else ()
+        for op_type, operand in zip(self.onnx_operators, operands):
+            shaped = (
+                operand.unsqueeze(*trailing)
+                if isinstance(operand, Value)
+                else np.expand_dims(operand, trailing)
+            )
+            x = x.op(op_type, shaped)
+        return x
+
 
 @register("Bias")
 class Bias(Spread):
     """y = x + b, where b is the second bottom, or a blob shaped like `num_axes` axes of x from `axis` on."""
 
     param_name = "bias_param"
+    onnx_operators = ("Add",)
 
     def params(self, *bottoms: Shape) -> list[Param]:
         return [Param(self.operand_shape(*bottoms), self.settings.filler)] if len(bottoms) == 1 else []
@@ -81,6 +100,8 @@ class Scale(Spread):
     """
 
     param_name = "scale_param"
+    onnx_operators = ("Mul", "Add")
+    allows_bfloat16 = True
 
     def params(self, *bottoms: Shape) -> list[Param]:
         settings, shape = self.settings, self.operand_shape(*bottoms)

@@ -9,8 +9,9 @@ import numpy as np
 
 from minicaffe.backends.ops import Array, Ops, Shape, identity, product
 from minicaffe.errors import shape_text
-from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import positive, wrong_shape
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import LossParameter
 
@@ -76,6 +77,8 @@ class Softmax(Layer):
     """y = exp(x) / sum(exp(x)), along `axis`."""
 
     saves_top = True
+    family = Family.OUTPUT
+    keeps_positions = True
 
     def shapes(self, x: Shape) -> Shape:
         self.axis(self.spec.softmax_param.axis, x, "softmax_param.axis")
@@ -89,6 +92,9 @@ class Softmax(Layer):
         along_y = run.ops.total(product, (self.spec.softmax_param.axis % y.ndim,), dy, y)
         return run.ops.elementwise(_softmax_grad, y, dy, along_y)
 
+    def to_onnx(self, b: Builder, x: Value) -> Value:
+        return x.op("Softmax", axis=self.spec.softmax_param.axis)
+
 
 class Judged(Layer):
     """Bottoms: scores with the classes along one axis, and a label for each position on the other axes."""
@@ -99,6 +105,7 @@ class Judged(Layer):
     class_axis: int
     axis_field: str
     ignored: int | None
+    family = Family.OUTPUT
 
     def classes(self, scores: Shape, labels: Shape) -> int:
         axis = self.axis(self.class_axis, scores, self.axis_field)

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from minicaffe.cli import main
-from minicaffe.convert.to_onnx.builder import EXPORTERS
+from minicaffe.layers.activations import TanH
 
 TRUNK = """
 input: "data" input_shape { dim: [1, 3, 12, 12] }
@@ -105,7 +105,7 @@ def test_sizes_vary_where_the_net_allows(export, text, wanted):
 
 
 def test_a_mismatch_names_the_first_layer_and_leaves_no_file(export, monkeypatch, capsys):
-    monkeypatch.setitem(EXPORTERS, "TanH", lambda b, node, x: x.op("Sigmoid"))
+    monkeypatch.setattr(TanH, "to_onnx", lambda self, b, x: x.op("Sigmoid"))
     assert export(TRUNK + HEAD) == 1 and not left()
     assert 'layer "tanh": this is the first layer' in capsys.readouterr().err
     assert export(TRUNK + HEAD, "", "--no-check") == 0 and left() == {"model.onnx"}

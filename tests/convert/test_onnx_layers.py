@@ -7,10 +7,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from minicaffe.convert.to_onnx import checking
-from minicaffe.convert.to_onnx.builder import EXPORTERS
 from minicaffe.convert.to_onnx.model import build
 from minicaffe.convert.to_onnx.sizes import Sizes
 from minicaffe.formats.prototxt import parse_net
+from minicaffe.layers.base import Layer
+from minicaffe.layers.registry import layer_class, layer_type_list
 
 X = (2, 4, 7, 6)
 SSD = [(2, 40), (2, 30), (1, 2, 40)]
@@ -189,4 +190,6 @@ def test_layer(kind, settings, bottoms, tops):
 
 
 def test_every_exporter_has_a_case():
-    assert {each.values[0] for each in CASES} == set(EXPORTERS) - {"Silence"}  # which has no top to compare
+    ours = [name for name in layer_type_list() if layer_class(name).__module__.startswith("minicaffe.")]
+    exported = {name for name in ours if layer_class(name).to_onnx is not Layer.to_onnx}
+    assert {each.values[0] for each in CASES} == exported - {"Silence"}  # which has no top to compare

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 
 from minicaffe.convert.to_onnx.checking import TOLERANCE, Agreement, verify
-from minicaffe.convert.to_onnx.model import Exported, build, refusal
+from minicaffe.convert.to_onnx.model import Exported, build
 from minicaffe.convert.to_onnx.sizes import Sizes
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike, atomic_write
 from minicaffe.formats.prototxt import read_net
 from minicaffe.graph import Graph
-from minicaffe.layers.proposal import Proposal
+from minicaffe.layers.forks.proposal import Proposal
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import TEST
 
@@ -25,7 +25,7 @@ def read_without_python(path: PathLike) -> Document:
     for node in graph.nodes:
         if node.type == "Python" and node.origin is not None:
             if not isinstance(node.layer, Proposal):
-                raise graph.blame(node, refusal(node))
+                raise graph.blame(node, node.layer.onnx_refusal())
             settings = net.layer[node.origin].python_param
             settings.module, settings.layer = Proposal.__module__, Proposal.__name__
     return document.edited(net, list(range(len(net.layer))))

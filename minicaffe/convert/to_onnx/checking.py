@@ -11,9 +11,8 @@ import onnx
 
 from minicaffe.backends import thread_count
 from minicaffe.backends.ops import Shape
-from minicaffe.convert.to_onnx.arithmetic import is_random
 from minicaffe.convert.to_onnx.builder import describe
-from minicaffe.convert.to_onnx.model import Exported, kind
+from minicaffe.convert.to_onnx.model import Exported
 from minicaffe.errors import CaffeError, printable, quoted, shape_text
 from minicaffe.graph import Graph, Node
 from minicaffe.net import Net
@@ -82,7 +81,7 @@ def _by_layer(net: Net, exported: Exported, values: Arrays) -> float:
 
 
 def _check(graph: Graph, node: Node, top: str, found: np.ndarray, wanted: np.ndarray) -> float:
-    if is_random(node) and found.shape == wanted.shape:  # the two draw different masks
+    if node.layer.is_random and found.shape == wanted.shape:  # the two draw different masks
         found, wanted = found * (wanted != 0), wanted * (found != 0)
     error = difference(found, wanted)
     if error < TOLERANCE:
@@ -125,19 +124,8 @@ def sample(graph: Graph, shapes: dict[str, Shape]) -> Arrays:
         for position, name in enumerate(map(origins.get, node.bottoms)):
             if name is None:
                 continue
-            shape, use = shapes[name], (kind(node), position)
             if node.type in ("Split", "Reshape", "Flatten"):
                 origins |= dict.fromkeys(node.tops, name)
-            elif use == ("Embed", 0):
-                inputs[name] = random.integers(node.spec.embed_param.input_dim, size=shape)
-            elif use == ("BatchReindex", 1):
-                inputs[name] = random.integers(first[0], size=shape)
-            elif use in (("LSTM", 1), ("RNN", 1)):
-                inputs[name] = random.random(shape) < 0.8
-                inputs[name][0] = 0  # the model does not remember its last call
-            elif use == ("Proposal", 2):
-                inputs[name] = np.resize([*first[-2:], 1, 1], shape)
-            elif use in (("ROIPooling", 1), ("PSROIPooling", 1)):
-                corners = np.sort(random.random((shape[0], 2, 2)), 1) * first[:-3:-1]
-                inputs[name] = np.pad(corners.reshape(-1, 4), [(0, 0), (1, 0)]).reshape(shape)
+            elif (values := node.layer.sample(random, position, shapes[name], first)) is not None:
+                inputs[name] = values
     return {name: np.asarray(values, np.float32) for name, values in inputs.items()}

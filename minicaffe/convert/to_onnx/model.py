@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
-from minicaffe.convert.to_onnx import arithmetic, detection, vision  # noqa: F401 (they fill EXPORTERS)
-from minicaffe.convert.to_onnx.builder import EXPORTERS, OPSET, Builder, Value, describe
+from minicaffe.convert.to_onnx.builder import OPSET, GraphBuilder, describe
 from minicaffe.convert.to_onnx.sizes import Sizes
 from minicaffe.errors import CaffeError
-from minicaffe.graph import Node
-from minicaffe.layers.proposal import Proposal
+from minicaffe.layers.exporting import Value
 from minicaffe.net import Net
 
 
@@ -23,19 +21,8 @@ class Exported:
     tops: list[list[str]]  # the model's names for each layer's tops
 
 
-def kind(node: Node) -> str:
-    return "Proposal" if isinstance(node.layer, Proposal) else node.type
-
-
-def refusal(node: Node) -> CaffeError:
-    cure = (
-        "remove it, and do its work outside the model" if node.bottoms else "replace it with an Input layer"
-    )
-    return CaffeError(f"a layer of type {node.type} cannot be exported to ONNX", help=cure, field=("type",))
-
-
 def build(net: Net, sizes: Sizes) -> Exported:
-    graph, b = net.graph, Builder()
+    graph, b = net.graph, GraphBuilder()
     silenced = [name for node in graph.nodes if node.type == "Silence" for name in node.bottoms]
     results = graph.outputs or silenced
     if not graph.inputs or not results:
@@ -47,12 +34,10 @@ def build(net: Net, sizes: Sizes) -> Exported:
     tops = []
     for node, layer in zip(graph.nodes, net.layers):
         if node.type != "Input":
-            b.scope = node.name
+            b.scope, b.bottom_shapes = node.name, node.bottom_shapes
             inputs = [blobs[name] for name in node.bottoms] + [param.data for param in layer.blobs]
             try:
-                if kind(node) not in EXPORTERS:
-                    raise refusal(node)
-                made = EXPORTERS[kind(node)](b, node, *inputs)
+                made = node.layer.to_onnx(b, *inputs)
             except CaffeError as error:
                 raise graph.blame(node, error) from None
             blobs |= zip(node.tops, [made] if isinstance(made, Value) else made)

@@ -13,7 +13,6 @@ Axis = tuple[str, int]  # of a blob
 # What to add to a height or width. The last exceeds any net's stride, so it shows in every feature map.
 GROWTHS = (5, 32, 64, 256)
 MOST_GROUPS = 64  # of axes to try for one
-SIZED_BY_VALUES = ("DetectionOutput", "Filter", "Proposal", "Python")
 
 
 class Sizes:
@@ -25,13 +24,13 @@ class Sizes:
         self._inputs = {name: self._shapes[name] for name in graph.inputs}
         self._dims: dict[Axis, str | None] = {}  # those that vary, with their names
         self._growths: dict[Axis, int] = {}  # the least that works
-        recurrent = any(node.type in ("LSTM", "RNN") for node in graph.nodes)
+        recurrent = any(node.layer.takes_sequences for node in graph.nodes)
         for axis, word in enumerate(("steps", "batch") if recurrent else ("batch", "", "height", "width")):
             if word:
                 self._free(axis, word)
         unsized: set[str] = set()
         for node in graph.nodes:
-            if node.type in SIZED_BY_VALUES or not unsized.isdisjoint(node.bottoms):
+            if node.layer.sized_by_values or not unsized.isdisjoint(node.bottoms):
                 unsized.update(node.tops)
         self._dims |= {(name, axis): None for name in unsized for axis in range(len(self._shapes[name]))}
 

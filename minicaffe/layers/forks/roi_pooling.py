@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.layers.base import Layer, Run
-from minicaffe.layers.boxes import kernels, round_half_away
+from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_images, positive, wrong_shape
+from minicaffe.layers.exporting import Builder, Value
+from minicaffe.layers.forks.boxes import kernels, round_half_away
 from minicaffe.layers.registry import register
 
 
@@ -21,6 +22,7 @@ class RegionPooling(Layer):
     fixed_bottoms = (1,)
     on_host = True
     size: Shape
+    family = Family.POOLING
 
     def edges(self, first: np.ndarray, last: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Where `count` bins between these coordinates start and stop, with one row for each region."""
@@ -40,6 +42,14 @@ class RegionPooling(Layer):
         inside = (np.nan_to_num(np.stack(span, -1)).clip(0, size) for span, size in zip(spans, x[2:]))
         images = self.indices(run, images.ravel(), x[0], "image index")
         return [np.ascontiguousarray(part, np.intp) for part in (images, *inside)]
+
+    def sample(
+        self, random: np.random.Generator, bottom: int, shape: Shape, image: Shape
+    ) -> np.ndarray | None:
+        if bottom != 1:
+            return None
+        corners = np.sort(random.random((shape[0], 2, 2)), 1) * image[:-3:-1]
+        return np.pad(corners.reshape(-1, 4), [(0, 0), (1, 0)]).reshape(shape)
 
 
 @register("ROIPooling")
@@ -66,6 +76,10 @@ class ROIPooling(RegionPooling):
 
     def backward(self, run: Run, saved: Any, dy: np.ndarray) -> list[np.ndarray]:
         return [kernels().max_pool_grad(dy, *saved)]
+
+    def to_onnx(self, b: Builder, x: Value, regions: Value) -> Value:
+        scale = self.spec.roi_pooling_param.spatial_scale
+        return x.op("MaxRoiPool", regions.reshape(-1, 5), pooled_shape=self.size, spatial_scale=scale)
 
 
 @register("PSROIPooling")
@@ -100,3 +114,22 @@ class PSROIPooling(RegionPooling):
 
     def backward(self, run: Run, saved: Any, dy: np.ndarray) -> list[np.ndarray]:
         return [kernels().sensitive_pool_grad(dy, *saved)]
+
+    def to_onnx(self, b: Builder, x: Value, regions: Value) -> Value:
+        """Each bin's mean, as a product with the weights of its rows and of its columns."""
+        bins = self.size[0]
+        images, corners = regions.reshape(-1, 5).split(1, 2, [1, 4])
+        x0, y0, x1, y1 = (corners.op("Sign") * (corners.op("Abs") + 0.5).op("Floor")).split(1, 4)
+
+        def weights(first: Value, last: Value, axis: int) -> Value:
+            first, last = first * self.scale, (last + 1.0) * self.scale
+            cuts = (first + (last - first).op("Max", 0.1) / float(bins) * np.arange(bins + 1.0)).unsqueeze(2)
+            pixels = b.count_to(x.shape(axis, axis + 1))
+            inside = (pixels >= cuts.slice(1, 0, -1).op("Floor")) & (pixels < cuts.slice(1, 1).op("Ceil"))
+            counted = inside.floats()
+            return counted / counted.op("ReduceSum", [2]).op("Max", 1.0)
+
+        planes = x.reshape(0, self.channels, bins, bins, x.shape(2))
+        lines = planes.op("Einsum", weights(x0, x1, 3), equation="ncijhw,rjw->rncijh")
+        means = lines.op("Einsum", weights(y0, y1, 2), equation="rncijh,rih->rncij")
+        return means.op("GatherND", images.ints(), batch_dims=1)

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from minicaffe.backends.ops import Array, Shape
-from minicaffe.layers.base import Layer, Param, Run
+from minicaffe.layers.base import Family, Layer, Param, Run
+from minicaffe.layers.batch_norm import onnx_moments
 from minicaffe.layers.checks import need_axes
+from minicaffe.layers.exporting import Builder, Value, per_channel
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import TRAIN, BNParameter, FillerParameter
 
@@ -27,6 +31,8 @@ class BN(Layer):
     """
 
     top_count = (1, 3)
+    family = Family.NORMALIZATION
+    keeps_positions = True
 
     def setup(self) -> None:
         self.settings = self.spec.bn_param
@@ -81,6 +87,16 @@ class BN(Layer):
         else:
             dx = run.ops.affine(dy, gain, run.ops.zeros(gain.shape))
         return [dx, _as_blob(centred * inverse), _as_blob(dshift)]
+
+    def to_onnx(self, b: Builder, x: Value, *params: np.ndarray) -> list[Value]:
+        scale, shift, *stored = (param.ravel() for param in params)
+        if self.uses_batch:
+            batch = onnx_moments(b, x)
+            y = x.op("BatchNormalization", scale, shift, *batch, epsilon=self.eps)
+            return [y, *(part.reshape(1, -1, 1, 1) for part in batch[: len(self.spec.top) - 1])]
+        if stored:
+            return [x.op("BatchNormalization", scale, shift, *stored, epsilon=self.eps)]
+        return [x * per_channel(scale, b.rank) + per_channel(shift, b.rank)]
 
 
 def _as_blob(values: Array) -> Array:

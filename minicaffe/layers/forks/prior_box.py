@@ -10,6 +10,8 @@ import numpy as np
 from minicaffe.backends.ops import Array, Shape
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import need_images
+from minicaffe.layers.exporting import Builder, Value
+from minicaffe.layers.forks import onnx_boxes
 from minicaffe.layers.registry import register
 
 Pair = tuple[float, float]  # x, then y
@@ -92,3 +94,17 @@ class PriorBox(Layer):
 
     def forward(self, run: Run, cells: Array, image: Array) -> tuple[Array, None]:
         return run.ops.asarray(self.priors(cells.shape[2:], image.shape[2:], run.ops.dtype)), None
+
+    def to_onnx(self, b: Builder, cells: Value, image: Value) -> Value:
+        settings = self.spec.prior_box_param
+        extent = b.value(
+            np.array(self.image_size, float) if self.image_size else image.shape().take([3, 2]).floats()
+        )
+        step = self.step or extent / cells.shape().take([3, 2]).floats()
+        centres = (onnx_boxes.grid(b, cells).unsqueeze(1, 2) + self.offsets) * step
+        halves = np.array(self.sizes)[:, None] / 2
+        boxes = b.concat([(centres - halves) / extent, (centres + halves) / extent], -1)
+        variances = b.op("Expand", list(settings.variance) or 0.1, boxes.shape())
+        return b.concat([boxes.op("Clip", 0.0, 1.0) if settings.clip else boxes, variances], 0).reshape(
+            1, 2, -1
+        )

@@ -7,9 +7,10 @@ import math
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.layers import boxes
-from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_axes, need_images, positive, wrong_shape
+from minicaffe.layers.exporting import LOWEST, Builder, Value, unsupported
+from minicaffe.layers.forks import boxes, onnx_boxes
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import PriorBoxParameter
 
@@ -26,6 +27,8 @@ class DetectionOutput(Layer):
 
     bottom_count = (3, 4)
     on_host = True
+    family = Family.OUTPUT
+    sized_by_values = True
 
     def setup(self) -> None:
         self.settings = settings = self.spec.detection_output_param
@@ -108,3 +111,54 @@ class DetectionOutput(Layer):
         if self.settings.code_type == PriorBoxParameter.CORNER_SIZE:
             deltas = deltas * np.tile(boxes.sides(priors, self.inclusive), 2)
         return priors + deltas
+
+    def to_onnx(self, b: Builder, offsets: Value, scores: Value, priors: Value, *image: Value) -> Value:
+        settings = self.spec.detection_output_param
+        if self.nms.eta != 1:
+            raise unsupported("suppression with an eta below 1", "detection_output_param", "nms_param", "eta")
+        items, classes = scores.shape(0, 1), self.classes
+        boxes = self._onnx_decode(
+            b, offsets.reshape(0, -1, self.locations, 4).transpose(0, 2, 1, 3), priors, *image
+        )
+
+        # Each (image, class) is a row of its best boxes, so that the survivors can be read off in order.
+        scores = scores.reshape(0, -1, classes).transpose(0, 2, 1)
+        scores = scores + np.where(np.arange(classes) == settings.background_label_id, -math.inf, 0)[:, None]
+        scores, places = onnx_boxes.best(b, scores, self.top_k)
+        boxes = boxes.op("GatherND", places.reshape(0, self.locations, -1, 1), batch_dims=2)
+        scores, boxes = scores.op("Flatten", axis=2), boxes.reshape(items * classes, -1, 4)
+        limits = np.iinfo(np.int32).max, self.nms.nms_threshold, max(self.least, LOWEST)
+        survivors = onnx_boxes.suppress(b, boxes, scores, self.inclusive, *limits)
+        nothing = b.full(-math.inf, scores.shape())
+        kept = nothing.op("ScatterND", survivors, scores.op("GatherND", survivors))
+        if settings.keep_top_k >= 0:
+            best, places = onnx_boxes.best(b, kept.reshape(items, -1), settings.keep_top_k)
+            kept = (
+                nothing.reshape(items, -1).op("ScatterElements", places, best, axis=1).reshape(scores.shape())
+            )
+
+        found = (kept > -math.inf).op("NonZero").transpose(1, 0)
+        row = found.slice(1, 0, 1)
+        columns = [(row / classes).floats(), row.op("Mod", classes).floats()]
+        rows = b.concat([*columns, scores.op("GatherND", found).unsqueeze(1), boxes.op("GatherND", found)], 1)
+        blanks = b.concat([b.count_to(items).unsqueeze(1), b.full(-1.0, items, 6)], 1)
+        blanks = blanks.op("Slice", [0], b.where(found.shape(0, 1) > 0, 0, items))
+        return b.concat([rows, blanks], 0).unsqueeze(0, 1)
+
+    def _onnx_decode(self, b: Builder, offsets: Value, priors: Value, *image: Value) -> Value:
+        settings, inclusive = self.spec.detection_output_param, self.inclusive
+        priors, variances = priors.take(0).reshape(2, -1, 4).split(0, 2)
+        deltas = offsets if settings.variance_encoded_in_target else offsets * variances
+        if settings.code_type == PriorBoxParameter.CENTER_SIZE:
+            boxes = onnx_boxes.moved(b, priors, deltas, inclusive)
+        elif settings.code_type == PriorBoxParameter.CORNER_SIZE:
+            boxes = priors + deltas * (
+                priors.take([2, 3, 2, 3], -1) - priors.take([0, 1, 0, 1], -1) + float(inclusive)
+            )
+        else:
+            boxes = priors + deltas
+        if not settings.clip:
+            return boxes
+        return boxes.op("Max", 0.0).op(
+            "Min", image[0].shape().take([3, 2, 3, 2]).floats() - 1.0 if inclusive else 1.0
+        )

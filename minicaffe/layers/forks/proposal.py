@@ -9,9 +9,10 @@ import numpy as np
 
 from minicaffe.backends.ops import Shape
 from minicaffe.errors import quoted, shape_text
-from minicaffe.layers import boxes
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import need_images, wrong_shape
+from minicaffe.layers.exporting import LOWEST, Builder, Value
+from minicaffe.layers.forks import boxes, onnx_boxes
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import TRAIN, ProposalParameter
 
@@ -32,6 +33,7 @@ class Proposal(Layer):
     bottom_count = (3, 3)
     top_count = (1, 2)
     on_host = True
+    sized_by_values = True
 
     def setup(self) -> None:
         self.native = self.spec.type != "Python"
@@ -95,3 +97,30 @@ class Proposal(Layer):
         best = best[boxes.kernels().suppress(corners[best], np.zeros_like(best), overlap, 1, 1, limit)]
         tops = [np.pad(corners[best], ((0, 0), (1, 0))), foreground[best if self.native else best[:, None]]]
         return tops[: len(self.spec.top)], None
+
+    def sample(
+        self, random: np.random.Generator, bottom: int, shape: Shape, image: Shape
+    ) -> np.ndarray | None:
+        return np.resize([*image[-2:], 1, 1], shape) if bottom == 2 else None
+
+    def to_onnx(self, b: Builder, scores: Value, deltas: Value, image: Value) -> list[Value]:
+        settings, image = self.settings, image.reshape(-1)
+        shifts = onnx_boxes.grid(b, scores).take([[0, 1, 0, 1]], 1) * float(settings.feat_stride)
+        boxes = onnx_boxes.moved(
+            b, (shifts + self.anchors).reshape(-1, 4), deltas.transpose(0, 2, 3, 1).reshape(-1, 4), 1
+        )
+        boxes = boxes.op("Max", 0.0).op("Min", image.take([1, 0, 1, 0]) - 1.0)
+        low, high = boxes.split(-1, 2)
+        scale = image.take([3, 2] if self.native and math.prod(b.bottom_shapes[2]) > 3 else [2])
+        spare = (high - low + 1.0 - scale * float(settings.min_size)).op("ReduceMin", axes=[1], keepdims=0)
+        foreground = scores.slice(1, len(self.anchors)).transpose(0, 2, 3, 1).reshape(1, -1)
+        foreground = b.where(spare >= 0.0, foreground, 0.0 if self.native else -math.inf)
+        foreground, places = onnx_boxes.best(b, foreground, settings.pre_nms_topn)
+        boxes = boxes.take(places)
+        kept = onnx_boxes.suppress(
+            b, boxes, foreground, 1, settings.post_nms_topn, settings.nms_thresh, LOWEST
+        )
+        tops = [boxes.op("GatherND", kept).op("Pad", [0, 1, 0, 0])]
+        if len(self.spec.top) > 1:
+            tops.append(foreground.op("GatherND", kept).unsqueeze(*[] if self.native else [1]))
+        return tops

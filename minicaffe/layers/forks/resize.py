@@ -9,8 +9,9 @@ import numpy as np
 
 from minicaffe.backends.ops import Array, Shape, Window
 from minicaffe.errors import quoted, shape_text
-from minicaffe.layers.base import Layer, Run
+from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_images, positive, wrong_shape
+from minicaffe.layers.exporting import END, Builder, Value
 from minicaffe.layers.indexing import take_grad
 from minicaffe.layers.registry import register
 
@@ -25,6 +26,7 @@ class Interp(Layer):
     """
 
     bottom_count = (1, 2)
+    family = Family.POOLING
 
     def setup(self) -> None:
         self.settings = settings = self.spec.interp_param
@@ -74,6 +76,16 @@ class Interp(Layer):
             dy = run.xp.moveaxis(rows + take_grad(run, upper, high, cropped[axis]), 0, axis)
         return [dy if shape == cropped else run.ops.embed(dy, shape, self.region(shape))]
 
+    def to_onnx(self, b: Builder, x: Value, like: Value | None = None) -> Value:
+        settings = self.spec.interp_param
+        if settings.pad_beg or settings.pad_end:
+            x = x.op("Slice", [-settings.pad_beg] * 2, [settings.pad_end or END] * 2, [2, 3])
+        size = like.shape(2) if like else self.size or (x.shape(2) - 1) / self.shrink * self.zoom + 1
+        sizes = b.concat([x.shape(0, 2), size], 0)
+        return x.op(
+            "Resize", None, None, sizes, mode="linear", coordinate_transformation_mode="align_corners"
+        )
+
 
 def _neighbours(run: Run, size: int, new_size: int, trailing_axes: int) -> tuple[Array, Array, Array]:
     """The two inputs that each output lies between, and the second one's share."""
@@ -94,6 +106,7 @@ class Upsample(Layer):
 
     bottom_count = (1, 2)
     fixed_bottoms = (1,)
+    family = Family.POOLING
 
     def setup(self) -> None:
         self.settings = settings = self.spec.upsample_param
@@ -145,3 +158,14 @@ class Upsample(Layer):
         )
         writers.put(saved, order)
         return [np.moveaxis(np.moveaxis(dy, 1, -1).take(saved) * (writers.take(saved) == order), -1, 1)]
+
+    def to_onnx(self, b: Builder, x: Value, mask: Value | None = None) -> Value:
+        if mask is None:
+            scales = [1.0, 1.0, *self.scale]
+            return x.op(
+                "Resize", None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+            )
+        size = b.value(self.size or x.shape(2) * self.scale - self.short)
+        planes = b.full(0.0, x.shape(0, 2), size.op("ReduceProd"))
+        filled = planes.op("ScatterElements", mask.reshape(0, 0, -1).ints(), x.reshape(0, 0, -1), axis=2)
+        return filled.reshape(0, 0, size)

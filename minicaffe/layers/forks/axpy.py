@@ -6,6 +6,7 @@ from minicaffe.backends.ops import Array, Shape, product, product_plus
 from minicaffe.errors import quoted, shape_text
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import need_axes, wrong_shape
+from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
 
 
@@ -31,3 +32,6 @@ class Axpy(Layer):
         shape, gate, x = saved
         sums = run.ops.total(product, tuple(range(2, x.ndim)), dy, x)
         return [run.ops.reshape(sums, shape), run.ops.elementwise(product, dy, gate), dy]
+
+    def to_onnx(self, b: Builder, a: Value, x: Value, y: Value) -> Value:
+        return a.unsqueeze(*range(b.rank, len(b.bottom_shapes[1]))) * x + y
