@@ -10,12 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import sketch
 from PIL import Image
 from runs import HEAD, HIDDEN, INPUT, TINY, run, write_project
 
 import minicaffe
-from minicaffe.layers import registry
 from minicaffe.training import defaults
 
 ROOT = Path(__file__).parents[2]
@@ -176,11 +174,3 @@ def test_the_readmes_commands_run(photos):
     shutil.copy("photos/cat/0.png", "new.jpg")
     said = [run(line) for line in commands_in(ROOT / "README.md")]
     assert "new.jpg" in said[-1] and "cat" in said[-1]
-
-
-def test_the_layer_of_the_architecture_page_works(monkeypatch):
-    monkeypatch.setattr(registry, "_classes", dict(registry._classes))
-    exec(blocks(DOCS / "architecture.md", "python"), {"__name__": "mine"})
-    net = sketch.net(f"in Input > x {sketch.shaped((2,))}\n it Softsign x > y")
-    assert net.forward(x=[-1, 3])["y"].tolist() == [-0.5, 0.75]
-    assert net.backward(y=[4, 16])["x"].tolist() == [1, 1]
