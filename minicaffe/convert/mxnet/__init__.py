@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from minicaffe.backends.ops import Shape
+from minicaffe.convert.draft import Converted, Draft, Value
 from minicaffe.convert.mxnet import layers, tensors  # noqa: F401 (they register the operators)
 from minicaffe.convert.mxnet.call import LABEL_READERS, OPERATORS, Call, canonical, variable_shape
-from minicaffe.convert.mxnet.draft import Draft, Value
 from minicaffe.errors import CaffeError, printable, quoted
 from minicaffe.formats import prototxt
 from minicaffe.formats.mxnet import Output, Symbol, read_params, read_symbol
@@ -20,24 +20,9 @@ from minicaffe.formats.weights import SavedLayer, write_weights
 from minicaffe.proto.caffe_pb2 import NetParameter
 
 
-class Imported(NamedTuple):
-    net: NetParameter
-    weights: list[SavedLayer] | None  # None if no .params file was given
-    outputs: list[str]  # the blob of each of MXNet's outputs, in their order
-
-    def save(self, stem: str) -> list[str]:
-        """Write `stem`.prototxt and, if there are weights, `stem`.caffemodel. Gives the paths."""
-        paths = [f"{stem}.prototxt"]
-        if self.weights is not None:
-            paths.append(f"{stem}.caffemodel")
-            write_weights(paths[1], self.net.name, self.weights)
-        prototxt.write(self.net, paths[0])
-        return paths
-
-
 def import_mxnet(
     symbol_path: PathLike, params_path: PathLike | None, shapes: Sequence[tuple[str, Shape]], name: str
-) -> Imported:
+) -> Converted:
     """`shapes` pairs each input's name with its shape. Empty names stand for the other inputs, in order."""
     symbol = read_symbol(symbol_path)
     arrays = None if params_path is None else read_params(params_path)
@@ -62,8 +47,7 @@ def import_mxnet(
             f"no input takes {spare}", help=f"the inputs are: {printable(', '.join(model.inputs))}"
         )
     steps, outputs = model.draft.finish(heads)
-    net = NetParameter(name=printable(name), layer=[step.spec for step in steps])
-    return Imported(net, None if arrays is None else [SavedLayer(s.spec, s.arrays) for s in steps], outputs)
+    return Converted.of(printable(name), steps, outputs, has_weights=arrays is not None)
 
 
 def _needed(symbol: Symbol) -> list[int]:
@@ -122,7 +106,7 @@ class _Model:
         else:
             stored = None if node.name in names or node.name.startswith("data") else variable_shape(node)
         if stored is not None:
-            return call.run(lambda call: call.parameter(stored))[0]
+            return call.run(lambda call: call.variable(stored))[0]
         if node.name not in names and "" not in names:
             cure = f"if it is an input, add --shape {printable(node.name)}=N,C,H,W"
             raise CaffeError(

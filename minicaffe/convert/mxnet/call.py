@@ -10,13 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.convert.mxnet.draft import Draft, Step, Value
+from minicaffe.convert.builder import Builder
+from minicaffe.convert.draft import Draft, Value
 from minicaffe.errors import CaffeError, printable, quoted, shape_text
-from minicaffe.formats.blobs import check_shape
 from minicaffe.formats.mxnet import Node
-from minicaffe.layers.base import Context
-from minicaffe.layers.registry import layer_class
-from minicaffe.proto.caffe_pb2 import TEST, LayerParameter
 
 Operator = Callable[["Call"], Value | list[Value]]
 
@@ -58,7 +55,9 @@ class Stored(NamedTuple):
     factor: float = 1
 
 
-class Call:
+class Call(Builder):
+    shape_cure = "check --shape"
+
     def __init__(
         self,
         draft: Draft,
@@ -68,9 +67,10 @@ class Call:
         readers: Mapping[str, int],
         value: Callable[[int], Value],
     ) -> None:
+        super().__init__(node.op)
         self.node, self.sources, self.op = node, sources, canonical(node.op)
         self._draft, self._arrays, self._readers, self._value = draft, arrays, readers, value
-        self._steps: list[Step] = []
+        self.has_weights = arrays is not None
 
     def run(self, convert: Operator | None = None) -> list[Value]:
         """Add the operator's layers to the draft, and give its outputs."""
@@ -83,12 +83,9 @@ class Call:
             message = f"the attributes of {printable(self.node.op)} are not valid: {printable(str(fault))}"
             raise CaffeError(message, layer=self.node.name) from None
         results = result if isinstance(result, list) else [result]
-        if self._steps:
-            self._draft.adopt(self._steps, self.node.name, results)
+        if self.steps:
+            self._draft.adopt(self.steps, self.node.name, results)
         return results
-
-    def unsupported(self, what: str) -> CaffeError:
-        return CaffeError(f"{printable(self.node.op)} with {printable(what)} has no Caffe form")
 
     # Inputs and attributes. An attribute with no default is required.
 
@@ -136,56 +133,20 @@ class Call:
             raise ValueError(f"axis {axis} is out of range for an input of shape {shape_text(x.shape)}")
         return axis % len(x.shape)
 
-    # Layers.
-
-    def layer(self, kind: str, *bottoms: Value, blobs: Sequence[Stored | float] = (), **fields: Any) -> Value:
-        """Add a layer with one top. Each of `blobs` is stored, or is a constant that is never trained."""
-        return self.layers(kind, bottoms, 1, blobs, fields)[0]
-
-    def layers(
-        self,
-        kind: str,
-        bottoms: Sequence[Value],
-        tops: int,
-        blobs: Sequence[Stored | float],
-        fields: dict[str, Any],
-    ) -> list[Value]:
-        spec = LayerParameter(type=kind, bottom=["input"] * len(bottoms), top=["output"] * tops, **fields)
-        shapes = [bottom.shape for bottom in bottoms]
-        try:
-            layer = layer_class(kind)(spec, Context(TEST, static=True))
-            result = layer.shapes(*shapes)
-        except CaffeError as error:
-            given = " and ".join(map(shape_text, shapes))
-            raise CaffeError(f"as {kind}, on {given}: {error.message}", help="check --shape") from None
-        batched = kind == "Input" or any(bottom.batched for bottom in bottoms)
-        results = result if isinstance(result, list) else [result]
-        step = Step(spec, bottoms, [Value(shape, batched) for shape in results])
-        params = layer.params(*shapes)
-        for shape in results + [param.shape for param in params]:
-            check_shape(shape)
-        for param, blob in zip(params, blobs, strict=True):
-            if param.learned:
-                spec.param.add(**self._learning(blob))
-            if self._arrays is not None:
-                step.arrays.append(self._array(blob, param.shape))
-        while spec.param and not spec.param[-1].ListFields():
-            del spec.param[-1]
-        self._steps.append(step)
-        return step.tops
+    # Weights.
 
     def weight(self, index: int, factor: float = 1) -> Stored:
         if self.source(index).op != "null":
             raise self.unsupported("a weight that another operator computes")
         return Stored(self.source(index), factor)
 
-    def parameter(self, shape: Shape) -> Value:
+    def variable(self, shape: Shape) -> Value:
         """This node, a stored variable, as a top."""
         return self.layer("Parameter", blobs=[Stored(self.node)], parameter_param={"shape": {"dim": shape}})
 
-    def _learning(self, blob: Stored | float) -> dict[str, Any]:
+    def learning(self, blob: Any) -> dict[str, Any]:
         if not isinstance(blob, Stored):
-            return {"lr_mult": 0, "decay_mult": 0}
+            return super().learning(blob)
         name, attrs = blob.variable.name, blob.variable.attrs
         decays = name.endswith(("weight", "gamma"))  # MXNet's optimizers go by the name too
         rate, decay = (attrs.get(f"__{key}__", attrs.get(key)) for key in ("lr_mult", "wd_mult"))
@@ -193,9 +154,9 @@ class Call:
         sharing = {"name": name} if self._readers[name] > 1 else {}
         return {key: value for key, value in multipliers.items() if value != 1} | sharing
 
-    def _array(self, blob: Stored | float, shape: Shape) -> np.ndarray:
+    def array(self, blob: Any, shape: Shape) -> np.ndarray:
         if not isinstance(blob, Stored):
-            return np.broadcast_to(np.float32(blob), shape)
+            return super().array(blob, shape)
         name = blob.variable.name
         if self._arrays is None or name not in self._arrays:
             raise CaffeError(
@@ -215,50 +176,3 @@ class Call:
             return self._arrays[blob.variable.name].size
         shape = variable_shape(blob.variable)
         return math.prod(shape) if shape else None
-
-    # Small compositions that several operators use.
-
-    def power(self, x: Value, **settings: float) -> Value:
-        """(shift + scale * x) ^ power"""
-        return self.layer("Power", x, power_param=settings)
-
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        """`x` in a given shape. If axis 0 is unchanged, it will follow the batch size."""
-        if tuple(shape) == x.shape:
-            return x
-        dims = [0, *shape[1:]] if x.batched and shape and tuple(shape[:1]) == x.shape[:1] else shape
-        return self.layer("Reshape", x, reshape_param={"shape": {"dim": dims}})
-
-    def cut(self, x: Value, axis: int, start: int, stop: int) -> Value:
-        """`x` from `start` up to `stop` along an axis."""
-        if not 0 <= start < stop <= x.shape[axis]:
-            raise ValueError(f"{start}:{stop} is not within axis {axis} of {shape_text(x.shape)}")
-        points = [point for point in (start, stop) if 0 < point < x.shape[axis]]
-        if not points:
-            return x
-        slicing = {"slice_param": {"axis": axis, "slice_point": points}}
-        return self.layers("Slice", [x], len(points) + 1, (), slicing)[start > 0]
-
-    def tile(self, x: Value, axis: int, count: int) -> Value:
-        return x if count == 1 else self.layer("Tile", x, tile_param={"axis": axis, "tiles": count})
-
-    def broadcast(self, kind: str, a: Value, b: Value) -> Value:
-        """The sum ("Bias") or the product ("Scale") of two values, with NumPy's broadcasting."""
-        if a.shape == b.shape and a.batched == b.batched:
-            return self.layer(
-                "Eltwise", a, b, eltwise_param={"operation": "SUM" if kind == "Bias" else "PROD"}
-            )
-        full = np.broadcast_shapes(a.shape, b.shape)
-        large, small = sorted((a, b), key=lambda value: (value.shape != full, not value.batched))
-        if large.shape != full:
-            raise self.unsupported(f"operands of {shape_text(a.shape)} and {shape_text(b.shape)}")
-        padded = (1,) * (len(full) - len(small.shape)) + small.shape
-        # Caffe's operand covers a run of axes in full. At batch 1, only its origin tells if axis 0 is one.
-        has_batch = small.batched and len(small.shape) == len(full) and padded[0] == full[0]
-        real = [axis for axis, size in enumerate(padded) if size != 1 or (axis == 0 and has_batch)]
-        start, stop = (real[0], real[-1] + 1) if real else (0, 0)
-        small = self.reshape(small, padded[start:stop])
-        for axis in range(start, stop):
-            small = self.tile(small, axis - start, full[axis] // padded[axis])
-        fields: dict[str, Any] = {f"{kind.lower()}_param": {"axis": start}}
-        return self.layer(kind, large, small, **fields)

@@ -5,28 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from minicaffe.convert.builder import RANDOM
+from minicaffe.convert.draft import Value
 from minicaffe.convert.mxnet.call import Call, Stored, operator
-from minicaffe.convert.mxnet.draft import Value
+from minicaffe.convert.windows import per_axis, pooling_window
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.mxnet import Node
 from minicaffe.log import logger
 
-_RANDOM = {"type": "msra"}  # MXNet leaves this to the training script; with none, a net would not learn
 _ONES = {"value": 1}
 
 
 def _channels_first(call: Call) -> None:
     if not call.text("layout", "NC").startswith("NC"):
         raise call.unsupported(f"layout {call.text('layout')}")
-
-
-def _per_axis(**settings: tuple[list[int], int | None]) -> dict[str, Any]:
-    """Convolution's repeated fields from (values, default): left out, or given once, where they can be."""
-    return {
-        name: values[:1] if len(set(values)) == 1 else values
-        for name, (values, default) in settings.items()
-        if set(values) != {default}
-    }
 
 
 @operator("Convolution", "Deconvolution")
@@ -47,7 +39,7 @@ def convolution(call: Call) -> Value:
     if any(kept > cropped for kept, cropped in zip(extra, pad)):
         raise call.unsupported("adj larger than pad")
     pad = [cropped - kept for cropped, kept in zip(pad, extra)]
-    settings = _per_axis(kernel_size=(kernel, None), stride=(stride, 1), pad=(pad, 0), dilation=(dilation, 1))
+    settings = per_axis(kernel_size=(kernel, None), stride=(stride, 1), pad=(pad, 0), dilation=(dilation, 1))
     if call.whole("num_group", 1) != 1:
         settings["group"] = call.whole("num_group")
     blobs = _weights(call, settings, call.whole("num_filter"), no_bias=transposed)
@@ -59,7 +51,7 @@ def convolution(call: Call) -> Value:
 
 def _weights(call: Call, settings: dict[str, Any], outputs: int, no_bias: bool = False) -> list[Stored]:
     """The weight and the bias, whose settings are added to `settings`."""
-    settings.update(num_output=outputs, weight_filler=_RANDOM)
+    settings.update(num_output=outputs, weight_filler=RANDOM)
     if call.flag("no_bias", no_bias):
         settings["bias_term"] = False
         return [call.weight(1)]
@@ -87,7 +79,7 @@ def up_sampling(call: Call) -> Value:
         raise call.unsupported("several inputs")
     channels = x.shape[call.axis(1, x)]
     kernel, pad = (scale, 0) if nearest else (2 * scale - scale % 2, scale // 2)
-    settings = _per_axis(kernel_size=([kernel], None), stride=([scale], 1), pad=([pad], 0))
+    settings = per_axis(kernel_size=([kernel], None), stride=([scale], 1), pad=([pad], 0))
     filler = _ONES if nearest else {"type": "bilinear"}
     settings.update(num_output=channels, group=channels, bias_term=False, weight_filler=filler)
     return call.layer(
@@ -123,12 +115,7 @@ def _windows(call: Call, x: Value, kind: str, kernel: list[int], stride: list[in
     convention = call.text("pooling_convention", "valid")
     if convention not in ("valid", "full"):
         raise call.unsupported(f"pooling_convention {convention}")
-    settings: dict[str, Any] = {"pool": "MAX" if kind == "max" else "AVE"}
-    for name, (height, width), default in (("kernel", kernel, None), ("stride", stride, 1), ("pad", pad, 0)):
-        if height != width:
-            settings |= {f"{name}_h": height, f"{name}_w": width}
-        elif height != default:
-            settings[name.replace("kernel", "kernel_size")] = height
+    settings = pooling_window(kernel, stride, pad) | {"pool": "MAX" if kind == "max" else "AVE"}
     if convention == "valid" and max(stride) > 1:
         settings["round_mode"] = "FLOOR"
     y = call.layer("Pooling", x, pooling_param=settings)

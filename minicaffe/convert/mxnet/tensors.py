@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from minicaffe.convert.draft import Value
 from minicaffe.convert.mxnet.call import Call, operator
-from minicaffe.convert.mxnet.draft import Value
 from minicaffe.convert.mxnet.layers import global_pool
 
 _POWERS: dict[str, dict[str, float]] = {
@@ -160,26 +160,7 @@ def pad(call: Call) -> Value:
     if mode not in ("constant", "edge", "reflect"):
         raise call.unsupported(f"mode {mode}")
     widths = call.sizes("pad_width", [0, 0] * len(x.shape))
-    for axis, size in enumerate(x.shape):
-        before, after = widths[2 * axis : 2 * axis + 2]
-        if not (before or after):
-            continue
-        if mode == "reflect":
-            rows = range(1, before + 1)[::-1], range(size - after - 1, size - 1)[::-1]
-            ends = [[call.cut(x, axis, row, row + 1) for row in end] for end in rows]
-        else:
-            ends = [_margin(call, x, axis, row, count) for row, count in ((0, before), (size - 1, after))]
-        x = call.layer("Concat", *ends[0], x, *ends[1], concat_param={"axis": axis})
-    return x
-
-
-def _margin(call: Call, x: Value, axis: int, row: int, count: int) -> list[Value]:
-    if not count:
-        return []
-    if call.text("mode") == "edge":
-        return [call.tile(call.cut(x, axis, row, row + 1), axis, count)]
-    constant = call.power(call.cut(x, axis, 0, 1), scale=0, shift=call.real("constant_value", 0))
-    return [call.tile(constant, axis, count)]
+    return call.pad(x, list(zip(widths[::2], widths[1::2])), mode, call.real("constant_value", 0))
 
 
 @operator("transpose", "SwapAxis", "swapaxes")
