@@ -1,11 +1,11 @@
-"""The six update rules: plain arithmetic, which Numba compiles and JAX traces."""
+"""The update rules: plain arithmetic, which Numba compiles and JAX traces."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM = range(6)
-HISTORY_LENGTH = {SGD: 1, NESTEROV: 1, ADAGRAD: 1, RMSPROP: 1, ADADELTA: 2, ADAM: 2}
+SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM, ADAMW = range(7)
+HISTORY_LENGTH = {SGD: 1, NESTEROV: 1, ADAGRAD: 1, RMSPROP: 1, ADADELTA: 2, ADAM: 2, ADAMW: 2}
 
 
 class Update(NamedTuple):
@@ -14,7 +14,7 @@ class Update(NamedTuple):
     rule: int
     l1: bool  # decay by the weight's sign, not its value
     gradient_scale: Any  # clipping and 1 / iter_size
-    decay: Any
+    decay: Any  # in AdamW, times the rate without its bias correction
     rate: Any  # with Adam's bias correction
     momentum: Any
     momentum2: Any  # how slowly the mean square forgets, in RMSProp and Adam
@@ -32,7 +32,9 @@ def sign(x: Any) -> Any:
 def step(update: Update, w: Any, g: Any, h: Any, v: Any) -> tuple[Any, Any, Any]:
     """What to subtract from weight `w`, given its gradient and histories; and the new histories."""
     rate, m, m2, delta = update.rate, update.momentum, update.momentum2, update.delta
-    g = update.gradient_scale * g + update.decay * (sign(w) if update.l1 else w)
+    g, decay = update.gradient_scale * g, update.decay * (sign(w) if update.l1 else w)
+    if update.rule != ADAMW:
+        g = g + decay
     if update.rule == SGD:
         h = m * h + rate * g
         return h, h, v
@@ -51,4 +53,5 @@ def step(update: Update, w: Any, g: Any, h: Any, v: Any) -> tuple[Any, Any, Any]
         return rate * change, h, m * v + (1 - m) * change * change
     h = m * h + (1 - m) * g
     v = m2 * v + (1 - m2) * g * g
-    return rate * h / (sqrt(v) + delta), h, v
+    change = rate * h / (sqrt(v) + delta)
+    return (change + decay if update.rule == ADAMW else change), h, v

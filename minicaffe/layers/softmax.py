@@ -135,6 +135,7 @@ class SoftmaxWithLoss(Judged):
     """The mean of -log(softmax(x)[label]). An optional second top holds the softmax.
 
     `loss_param` gives a label to ignore, the divisor of the mean, and weights for the classes.
+    With `label_smoothing`, that share of the target is spread evenly over all classes.
     """
 
     is_loss = True
@@ -145,6 +146,9 @@ class SoftmaxWithLoss(Judged):
         self.class_axis, self.ignored = self.spec.softmax_param.axis, ignored_label(settings)
         self.mode = normalization(settings, LossParameter.VALID)
         self.class_weights = np.array(settings.class_weighting) if settings.weight_by_label_freqs else None
+        self.smoothing = settings.label_smoothing
+        if not 0 <= self.smoothing < 1:
+            raise self.error("loss_param.label_smoothing", f"it must be in [0, 1), got {self.smoothing:g}")
 
     def shapes(self, scores: Shape, labels: Shape) -> list[Shape]:
         classes = self.classes(scores, labels)
@@ -161,7 +165,11 @@ class SoftmaxWithLoss(Judged):
         if self.class_weights is not None:
             weights = weights * run.ops.take(run.ops.asarray(self.class_weights), truth)
         p = softmax(run.ops, rows, 1)
-        loss = (-xp.log(xp.maximum(p[xp.arange(len(p)), truth], SMALLEST_FLOAT)) * weights).sum()
+        logs = xp.log(xp.maximum(p[xp.arange(len(p)), truth], SMALLEST_FLOAT))
+        if self.smoothing:
+            spread = xp.log(xp.maximum(p, SMALLEST_FLOAT)).sum(axis=1) * (self.smoothing / p.shape[1])
+            logs = logs * (1 - self.smoothing) + spread
+        loss = (-logs * weights).sum()
         extra = [self.like_scores(run, p, scores.shape)] if len(self.spec.top) > 1 else []
         return [loss, *extra], (p, truth, weights, scores.shape)
 
@@ -169,6 +177,8 @@ class SoftmaxWithLoss(Judged):
         p, truth, weights, shape = saved
         numbers = run.xp.arange(p.shape[1], dtype=p.dtype)
         errors = run.ops.elementwise(_less_one_where_equal, p, truth[:, None].astype(p.dtype), numbers)
+        if self.smoothing:
+            errors = errors + (p - errors - 1 / p.shape[1]) * self.smoothing
         return self.like_scores(run, run.ops.elementwise(product, errors, (weights * dloss)[:, None]), shape)
 
 

@@ -114,9 +114,9 @@ class Accelerated:
         if is_last:
             for address, x in (statistics | team.mean(sums)).items():
                 slot_at(twin, address).set(twin.ops, x)
-            new, new_history, changes, norm = self.updates.trace(twin, history, controls[0])
+            new, new_history, changes, norm = self.updates.trace(twin, history, controls[:2])
             new, sums = statistics | new, {}
-        row = [jnp.array([outcome.loss, norm]), controls[1:], outcome.verdicts.ravel()]
+        row = [jnp.array([outcome.loss, norm]), controls[2:], outcome.verdicts.ravel()]
         report = team.gather(jnp.concatenate(row))
         halted = (halted > 0) | ~jnp.isfinite(report[:, 0]).all() | report[:, 4::2].any()
         new = {address: jnp.where(halted, weights[address], x) for address, x in new.items()}
@@ -153,7 +153,7 @@ class Accelerated:
                 for node in self._sources:
                     replica.forward_step(replica.graph.nodes[node.index])
                 given.append(plan.inputs(replica, weights={}))
-        controls = self._controls([solver._optimizer.step_rate(rate, solver._iter), *self.crew.take_votes()])
+        controls = self._controls([*solver._optimizer.rates(rate, solver._iter), *self.crew.take_votes()])
         self._weights = {address: self._shared(slot_at(engine, address)) for address in plan.weights}
         history = {index: self._shared(slot) for index, slot in self.updates.history().items() if is_last}
         if (key := (is_last, solver._optimizer.constants())) not in self._steps:
@@ -171,7 +171,7 @@ class Accelerated:
         return sums
 
     def _controls(self, values: list[float]) -> Array:
-        """The rate and the votes. While they repeat they stay on the device, which saves a transfer."""
+        """The rates and the votes. While they repeat they stay on the device, which saves a transfer."""
         if values == self._held[0] and isinstance(self._held[1], jax.Array):
             return self._held[1]
         row = np.array(values, np.float32)

@@ -39,14 +39,14 @@ class Optimizer:
         """The settings that `apply` reads, which a script may change between steps."""
         return _CONSTANTS(self.settings)
 
-    def step_rate(self, rate: float, iteration: int) -> float:
-        """`rate`, with Adam's correction for its averages having started at zero."""
-        if self.rule != rules.ADAM:
-            return rate
+    def rates(self, rate: float, iteration: int) -> tuple[float, float]:
+        """`rate` with Adam's correction for its averages having started at zero, and `rate` itself."""
+        if self.rule not in (rules.ADAM, rules.ADAMW):
+            return rate, rate
         s, t = self.settings, iteration + 1
-        return rate * math.sqrt(1 - s.momentum2**t) / (1 - s.momentum**t)
+        return rate * math.sqrt(1 - s.momentum2**t) / (1 - s.momentum**t), rate
 
-    def apply(self, step_rate: Any) -> Array | None:
+    def apply(self, step_rate: Any, rate: Any) -> Array | None:
         """Update every parameter, leaving the update in its diff. Gives the gradient's norm, if it clips."""
         ops, s = self.engine.ops, self.settings
         norm, scale = None, 1 / s.iter_size
@@ -72,9 +72,10 @@ class Optimizer:
             blob.data_slot.expect_change()
             for slot in (blob.diff_slot, *slots):
                 slot.resize(shape)
-            settings = common._replace(
-                decay=s.weight_decay * node.decay_mults[place], rate=step_rate * node.lr_mults[place]
-            )
+            decay = s.weight_decay * node.decay_mults[place]
+            if self.rule == rules.ADAMW:
+                decay = rate * (decay * node.lr_mults[place])
+            settings = common._replace(decay=decay, rate=step_rate * node.lr_mults[place])
             gradient = blob.diff_slot.get(ops, evaluated=False)
             weights, change, history = ops.update(
                 settings, blob.data_slot.get(ops), gradient, [h.get(ops) for h in slots]

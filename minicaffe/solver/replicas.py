@@ -50,7 +50,7 @@ class Updates:
         slots = {(DIFF, *place): slot_at(engine, (DIFF, *place)) for place in self.places}
         return {address: slot.get(engine.ops) for address, slot in slots.items() if not slot.is_blank}
 
-    def trace(self, twin: Traced, history: dict[int, Array], rate: Array) -> tuple[Arrays, Any, Any, Array]:
+    def trace(self, twin: Traced, history: dict[int, Array], rates: Array) -> tuple[Arrays, Any, Any, Array]:
         """The new weights and history; each change, or None if it is the history; and the norm."""
         optimizer, ops = copy.copy(self.optimizer), twin.ops
         optimizer.engine = twin
@@ -58,7 +58,7 @@ class Updates:
         optimizer.history = [Slot(slot.shape, slot.dtype) for slot in optimizer.history]
         for index, x in history.items():
             optimizer.history[index].set(ops, x)
-        norm = optimizer.apply(rate)
+        norm = optimizer.apply(rates[0], rates[1])
         history = {index: optimizer.history[index].get(ops) for index in history}
         weights, changes = {}, {}
         for index, (place, (_, _, blob)) in enumerate(zip(self.places, optimizer.learnable)):
@@ -79,12 +79,12 @@ class Updates:
             else:
                 blob.diff_slot.clear()
 
-    def apply(self, step_rate: float) -> Array | None:
+    def apply(self, step_rate: float, rate: float) -> Array | None:
         """`Optimizer.apply`, compiled. Nothing is donated, since a diff may be the history."""
         engine, ops = self.engine, self.engine.ops
         if (key := (ops, self.optimizer.constants())) not in self._programs:
             self._programs[key] = jax.jit(
-                lambda inputs, history, rate: self.trace(Traced(engine, ops, inputs), history, rate)  # type: ignore[arg-type]
+                lambda inputs, history, rates: self.trace(Traced(engine, ops, inputs), history, rates)  # type: ignore[arg-type]
             )
         for _, _, blob in self.optimizer.learnable:
             blob.diff_slot.resize(blob.data_slot.shape)
@@ -92,7 +92,7 @@ class Updates:
         weights = {(DATA, *place): slot_at(engine, (DATA, *place)).get(ops) for place in self.places}
         with explained():
             inputs = Inputs(weights, self.diffs(engine), {}, None)
-            *results, norm = self._programs[key](inputs, history, np.float32(step_rate))
+            *results, norm = self._programs[key](inputs, history, np.array([step_rate, rate], np.float32))
         self.store(*results)
         return norm if self.optimizer.settings.clip_gradients >= 0 else None
 

@@ -20,8 +20,9 @@ RULES = {
     "RMSProp": rules.RMSPROP,
     "AdaDelta": rules.ADADELTA,
     "Adam": rules.ADAM,
+    "AdamW": rules.ADAMW,
 }
-POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid")
+POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid", "cosine")
 TRAIN_NET_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 
 
@@ -45,12 +46,14 @@ def problems(document: Document) -> Iterator[CaffeError]:
         message = f"give exactly one of {', '.join(TRAIN_NET_FIELDS)}; this solver has {given}"
         yield document.error(message, *named[1:2])
     least = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0, "base_lr": 0}
+    least |= {"warmup_iter": 0, "min_lr": 0, "patience": 0}
     for field, bound in least.items():
         if not getattr(s, field) >= bound:
             yield document.error(f"{field} must be at least {bound}, got {getattr(s, field):g}", field)
     if s.momentum and s.type in ("AdaGrad", "RMSProp"):
         yield document.error(f"{s.type} cannot use momentum", "momentum", help="remove momentum")
-    for field in {"RMSProp": ["rms_decay"], "Adam": ["momentum", "momentum2"]}.get(s.type, []):
+    moments = ["momentum", "momentum2"]
+    for field in {"RMSProp": ["rms_decay"], "Adam": moments, "AdamW": moments}.get(s.type, []):
         if not 0 <= getattr(s, field) < 1:
             yield document.error(f"{field} must be in [0, 1), got {getattr(s, field):g}", field)
     listed, tests = len(s.test_net) + len(s.test_net_param), len(s.test_iter)
@@ -73,8 +76,8 @@ def policy_problems(document: Document) -> Iterator[CaffeError]:
     yield from _not_among(document, "lr_policy", POLICIES)
     if s.lr_policy in ("step", "sigmoid") and s.stepsize < 1:
         yield document.error(f"the {s.lr_policy} policy needs a stepsize of at least 1", "stepsize")
-    if s.lr_policy == "poly" and s.max_iter < 1:
-        yield document.error("the poly policy needs a max_iter of at least 1", "max_iter")
+    if s.lr_policy in ("poly", "cosine") and s.max_iter < 1:
+        yield document.error(f"the {s.lr_policy} policy needs a max_iter of at least 1", "max_iter")
     if s.lr_policy in ("step", "exp", "inv", "multistep") and s.gamma < 0:
         yield document.error(f"gamma cannot be negative, got {s.gamma:g}", "gamma")
 
@@ -109,7 +112,15 @@ def rate_step(s: SolverParameter, iteration: int, current: int) -> int:
 
 
 def rate(s: SolverParameter, iteration: int, step: int) -> float:
+    warmed = (iteration + 1) / s.warmup_iter if iteration < s.warmup_iter else 1
+    return _policy_rate(s, iteration, step) * warmed
+
+
+def _policy_rate(s: SolverParameter, iteration: int, step: int) -> float:
     match s.lr_policy:
+        case "cosine":  # it begins to fall when the warm-up ends
+            done = min(max(iteration - s.warmup_iter, 0) / max(s.max_iter - s.warmup_iter, 1), 1)
+            return s.min_lr + (s.base_lr - s.min_lr) * (1 + math.cos(math.pi * done)) / 2
         case "step" | "multistep":
             return s.base_lr * math.pow(s.gamma, step)
         case "exp":

@@ -241,7 +241,7 @@ class Solver:
         """Update the weights from the diffs that they hold, and count an iteration."""
         rate, gpu = self.lr, self._on_gpu()
         with self.net._engine.running():
-            norm = (gpu.updates if gpu else self._updates).apply(self._optimizer.step_rate(rate, self._iter))
+            norm = (gpu.updates if gpu else self._updates).apply(*self._optimizer.rates(rate, self._iter))
         self._count_update(rate, norm)
 
     @functools.cached_property

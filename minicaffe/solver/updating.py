@@ -14,10 +14,10 @@ from minicaffe.solver.optimizer import Optimizer
 class RepeatedUpdates:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._habit = optimizer, Habit()
-        self._rate = np.zeros(())
+        self._step_rate, self._rate = np.zeros(()), np.zeros(())
         self._setting: object = None
 
-    def apply(self, step_rate: float) -> Array | None:
+    def apply(self, step_rate: float, rate: float) -> Array | None:
         """As `Optimizer.apply`."""
         optimizer = self._optimizer
         slots = [blob.data_slot for _, _, blob in optimizer.learnable]  # which sharing replaces
@@ -26,13 +26,13 @@ class RepeatedUpdates:
             self._setting = setting
         for slot in slots:
             slot.expect_change()
-        self._rate[...] = step_rate
+        self._step_rate[...], self._rate[...] = step_rate, rate
         routine = self._habit.run(lambda: Routine(optimizer.engine.ops, self._work))
-        return routine.result if routine else optimizer.apply(step_rate)
+        return routine.result if routine else optimizer.apply(step_rate, rate)
 
     def _work(self, routine: Routine) -> Array | None:
         twin = copy.copy(self._optimizer)
         twin.engine = twin.engine.twin(routine.ops)
         twin.learnable = [(node, i, routine.blob(blob, PINNED, PINNED)) for node, i, blob in twin.learnable]
         twin.history = [routine.slot(slot, PINNED) for slot in twin.history]
-        return twin.apply(routine.variable(self._rate))
+        return twin.apply(routine.variable(self._step_rate), routine.variable(self._rate))

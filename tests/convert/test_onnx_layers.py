@@ -82,6 +82,7 @@ CASES = [
     *cases("ReLU6", "relu6", "negative_slope: 9"),
     *cases("PReLU", "prelu", "channel_shared: true"),
     *cases("ELU", "elu", "alpha: 2"),
+    *map(case, ["HardSigmoid", "HardSwish", "GELU"]),
     *cases("Swish", "swish", "beta: 2"),
     *cases("Clip", "clip", "min: -1 max: 0.5"),
     *cases("Threshold", "threshold", "threshold: 0.3"),
