@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import sys
+import tempfile
 import threading
 import time
 import types
@@ -16,6 +17,7 @@ from minicaffe.errors import printable
 
 # glog's severities, by number.
 LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+STDERR_THRESHOLD = 2  # the least severity that glog shows beside a log file
 
 logger = logging.getLogger("minicaffe")
 HEADLINE = {"headline": True}  # the `extra` of a line that is shown beside a progress bar too
@@ -51,6 +53,13 @@ class _File(logging.FileHandler):
 def set_level(severity: int) -> None:
     """Show only lines of glog severity `severity` (0 to 3) and above on the console."""
     console.setLevel(LEVELS[min(max(severity, 0), 3)])
+
+
+def raise_level(severity: int) -> None:
+    """Like `set_level`, but it never shows more than before."""
+    before = console.level
+    set_level(severity)
+    console.setLevel(max(before, console.level))
 
 
 @contextlib.contextmanager
@@ -96,10 +105,48 @@ def copied_to(path: Path, backlog: Iterable[logging.LogRecord] = ()) -> Iterator
             handler.close()
 
 
-def init_log(level: int | None = None, to_stderr: bool = True) -> None:
-    """pycaffe's call. The log is on from the start, and always goes to stderr."""
+def glog_variable(name: str) -> str:
+    """The value that the environment gives one of glog's flags."""
+    return os.environ.get(f"GLOG_{name}", "")
+
+
+def new_file(folder: Path) -> Path:
+    """A fresh name in `folder`, and the link `caffe.INFO` that glog keeps to the newest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"caffe.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}"
+    link = folder / "caffe.INFO"
+    with contextlib.suppress(OSError):  # it may be another user's
+        if link.is_symlink():
+            link.unlink()
+        link.symlink_to(path.name)
+    return path
+
+
+def init_log(level: int | None = None, to_stderr: bool | None = None) -> None:
+    """pycaffe's call. The log is on stderr from the start; `GLOG_log_dir` now gets a copy.
+
+    With `to_stderr` false it goes to a file, and stderr keeps the lines from `GLOG_stderrthreshold` up.
+    """
+    _script_file.close()
     if level is not None:
         set_level(level)
+    if to_stderr is None:
+        to_stderr = _is_set("logtostderr") or None
+    if to_stderr or (to_stderr is None and not glog_variable("log_dir")):
+        return
+    folder = Path(glog_variable("log_dir") or tempfile.gettempdir())
+    try:
+        _script_file.enter_context(copied_to(new_file(folder)))
+    except OSError as error:
+        logger.warning("Cannot write a log in %s: %s", folder, error.strerror)
+        return
+    threshold = glog_variable("stderrthreshold")
+    if not _is_set("alsologtostderr") and (threshold.isdecimal() or to_stderr is not None):
+        raise_level(int(threshold) if threshold.isdecimal() else STDERR_THRESHOLD)
+
+
+def _is_set(flag: str) -> bool:
+    return glog_variable(flag)[:1] in tuple("tTyY1")
 
 
 class _CallableModule(types.ModuleType):
@@ -117,5 +164,6 @@ console.addFilter(lambda record: not hasattr(record, "file_only"))
 logger.addHandler(console)
 logger.setLevel(logging.INFO)
 logger.propagate = False
-_requested = os.environ.get("GLOG_minloglevel", "")  # noqa: SIM112 (glog's spelling)
+_script_file = contextlib.ExitStack()  # holds the file that `init_log` opened
+_requested = glog_variable("minloglevel")
 set_level(int(_requested) if _requested.isdecimal() else 0)

@@ -22,6 +22,18 @@ if TYPE_CHECKING:
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
 INSTALL = 'an NVIDIA GPU needs: pip install "minicaffe[cuda12]", or "minicaffe[cuda13]" from driver 580 on'
+# The variables in which launchers give a process its rank and the count of ranks.
+_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),  # MPICH, Intel MPI, Microsoft MPI
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
+    ("RANK", "WORLD_SIZE"),  # torchrun
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("PMIX_RANK", ""),  # these two give no count
+    ("PALS_RANKID", ""),
+)
 
 
 @dataclasses.dataclass
@@ -149,6 +161,17 @@ def launcher() -> str | None:
     return next((name for name, count in counts.items() if os.environ.get(count, "1") != "1"), None)
 
 
+def launched_place() -> tuple[int | None, int | None] | None:
+    """This process's rank and the count of ranks, as far as any launcher tells them. None if it is alone."""
+    for names in _LAUNCHERS:
+        rank, count = (
+            int(text) if (text := os.environ.get(name, "")).isdecimal() else None for name in names
+        )
+        if (count or 0) > 1 or (rank and not names[1]):
+            return rank, count
+    return None
+
+
 def join_ranks(
     coordinator: str | None = None,
     rank: int | None = None,
@@ -156,6 +179,8 @@ def join_ranks(
     gpus: Sequence[int] | None = None,
 ) -> None:
     """Train with other processes, on `gpus` or else all of this one's. `srun` and `mpirun` tell the rest."""
+    if coordinator and not launcher() and (place := launched_place()):
+        rank, count = (place[0] if rank is None else rank), count or place[1]
     given = None not in (coordinator, rank, count)
     if not (given or launcher()):
         message = "several ranks need a coordinator, a rank and a count of ranks"
@@ -205,6 +230,11 @@ class Hardware:
         set_mode_cpu()
         if trains and self.ranks != 1 and (named or (wants_gpu and launcher())):
             join_ranks(self.coordinator, self.rank, self.ranks, numbers)
+        elif trains and self.ranks != 1 and launched_place():
+            message = "a launcher has started this process as one of several, and each would train alone"
+            together = "--coordinator HOST:PORT" if wants_gpu or not launcher() else "--gpu"
+            cure = f"to train together on GPUs, give {together}; for independent runs, give --ranks 1"
+            raise CaffeError(message, help=cure)
         elif self.gpu:
             if not available():
                 raise CaffeError("--gpu was given, but no GPU is available", help=INSTALL)

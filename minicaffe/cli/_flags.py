@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import os
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,12 +11,21 @@ from typing import Any, NoReturn
 
 from minicaffe.errors import CaffeError, did_you_mean, quoted
 from minicaffe.formats.command_lines import expand_wildcards
+from minicaffe.log import STDERR_THRESHOLD, glog_variable
 from minicaffe.version import VERSION
 
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "0"), False
 )
+_GLOG_SWITCHES = (
+    "colorlogtostderr", "drop-log-memory", "log-prefix", "stop-logging-if-full-disk", "symbolize-stacktrace",
+    "timestamp-in-logfile-name",
+)  # fmt: skip
+_GLOG_VALUES = (
+    "v", "vmodule", "log-backtrace-at", "log-link", "logbuflevel", "logbufsecs", "logfile-mode",
+    "max-log-size",
+)  # fmt: skip
 
 
 def positive(text: str) -> int:
@@ -48,14 +57,18 @@ class Parser(argparse.ArgumentParser):
         common.add_argument("--threads", type=positive, metavar="N", help="CPU threads (default: all cores)")
         common.add_argument("--flagfile", help=argparse.SUPPRESS)
         # glog's flags. Those that only tune its own output are accepted and change nothing.
-        common.add_argument("--minloglevel", type=int, help=argparse.SUPPRESS)
-        common.add_argument("--log-dir", default=_glog("log_dir"), help=argparse.SUPPRESS)
-        to_stderr = _TRUTH.get(_glog("logtostderr").lower(), False)
-        common.add_argument("--logtostderr", action="store_true", default=to_stderr, help=argparse.SUPPRESS)
-        for name in ("--alsologtostderr", "--colorlogtostderr"):
-            common.add_argument(name, action="store_true", help=argparse.SUPPRESS)
-        for name in ("--stderrthreshold", "--v"):
-            common.add_argument(name, help=argparse.SUPPRESS)
+        hide = functools.partial(common.add_argument, help=argparse.SUPPRESS)
+        hide("--minloglevel", type=int)
+        hide("--log-dir", default=glog_variable("log_dir"))
+        hide("--logtostderr", action="store_true", default=_TRUTH.get(glog_variable("logtostderr").lower()))
+        hide("--alsologtostderr", action="store_true", default=True)  # as Caffe's tools set it
+        hide("--no-alsologtostderr", action="store_false", dest="alsologtostderr")
+        threshold = glog_variable("stderrthreshold")
+        hide("--stderrthreshold", type=int, default=threshold if threshold.isdecimal() else STDERR_THRESHOLD)
+        for name in _GLOG_SWITCHES:
+            hide(f"--{name}", action="store_true")
+        for name in _GLOG_VALUES:
+            hide(f"--{name}")
 
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         flags: list[list[str]] = []
@@ -116,10 +129,6 @@ class Parser(argparse.ArgumentParser):
 
 def _folded(name: str) -> str:
     return name.lstrip("-").replace("_", "-")
-
-
-def _glog(name: str) -> str:
-    return os.environ.get(f"GLOG_{name}", "")
 
 
 def _flags_in(path: Path, parents: tuple[Path, ...] = ()) -> Iterator[str]:

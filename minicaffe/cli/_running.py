@@ -7,7 +7,6 @@ import contextlib
 import io
 import os
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +14,7 @@ from pathlib import Path
 import minicaffe
 from minicaffe import log
 from minicaffe.backends import devices
-from minicaffe.errors import CaffeError, printable
+from minicaffe.errors import CaffeError, printable, quoted
 
 
 def execute(run: Callable[[argparse.Namespace], int | None], args: argparse.Namespace) -> int | None:
@@ -25,7 +24,9 @@ def execute(run: Callable[[argparse.Namespace], int | None], args: argparse.Name
         if args.minloglevel is not None:
             log.set_level(args.minloglevel)
         if args.log_dir and not args.logtostderr:
-            stack.enter_context(log.copied_to(_new_log_file(Path(args.log_dir))))
+            stack.enter_context(log.copied_to(log.new_file(Path(args.log_dir))))
+            if not args.alsologtostderr:
+                log.raise_level(args.stderrthreshold)
         if args.threads:
             minicaffe.set_num_threads(args.threads)
         return run(args)
@@ -34,6 +35,8 @@ def execute(run: Callable[[argparse.Namespace], int | None], args: argparse.Name
 def exit_status(command: Callable[[], int | None]) -> int:
     """Call `command`. A user's mistake is printed as one message; a fault in code keeps its traceback."""
     _write_utf8_on_windows()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, in a locale that cannot spell a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = _status(command)
     if status and devices.choice.hosts > 1:
         from minicaffe.backends.jax.hosts import leave
@@ -61,7 +64,7 @@ def _status(command: Callable[[], int | None]) -> int:
         return stop.code
     except KeyboardInterrupt:
         return 130
-    except (CaffeError, OSError, MemoryError) as error:
+    except (CaffeError, OSError, MemoryError, UnicodeEncodeError) as error:
         if _raised_by_python_layer(error):
             raise
         if isinstance(error, BrokenPipeError):  # as under `| head`; Python would complain again at exit
@@ -76,6 +79,9 @@ def _as_caffe_error(error: Exception) -> CaffeError:
         return error
     if isinstance(error, MemoryError):
         return CaffeError(f"out of memory. {error}".strip(), help="try a smaller batch size")
+    if isinstance(error, UnicodeEncodeError):
+        message = f"the name {quoted(error.object[:200])} is not {error.encoding.upper()} text"
+        return CaffeError(message, help="use UTF-8 for the name and for the locale, or set PYTHONUTF8=1")
     if isinstance(error, OSError) and error.filename:
         return CaffeError(f"{printable(str(error.filename))}: {error.strerror}")
     return CaffeError(printable(str(error)))
@@ -84,15 +90,3 @@ def _as_caffe_error(error: Exception) -> CaffeError:
 def _raised_by_python_layer(error: Exception) -> bool:
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
     return not isinstance(error, CaffeError) and "minicaffe.layers.python" in modules
-
-
-def _new_log_file(folder: Path) -> Path:
-    """A fresh name in `folder`, and the link `caffe.INFO` that glog keeps to the newest."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"caffe.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}"
-    link = folder / "caffe.INFO"
-    with contextlib.suppress(OSError):  # it may be another user's
-        if link.is_symlink():
-            link.unlink()
-        link.symlink_to(path.name)
-    return path

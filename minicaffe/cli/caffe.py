@@ -13,7 +13,6 @@ example:
 from __future__ import annotations
 
 import argparse
-import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -23,6 +22,7 @@ from minicaffe.cli import _nets
 from minicaffe.cli._flags import Parser, comma_list, positive
 from minicaffe.cli._running import execute, exit_status
 from minicaffe.errors import CaffeError, did_you_mean, quoted
+from minicaffe.formats import command_lines
 from minicaffe.log import logger
 
 
@@ -88,7 +88,7 @@ def _train(args: argparse.Namespace) -> None:
         flags = {"solver": args.solver, "snapshot": solver.last_snapshot[1]}
         flags |= {"level": args.level, "stage": ",".join(args.stage)}
         words = [word for name, value in flags.items() if value for word in (f"-{name}", str(value))]
-        logger.info("To go on: caffe train %s", shlex.join(words + hardware.flags()))
+        logger.info("To go on: caffe train %s", command_lines.join(words + hardware.flags()))
     logger.info("Optimization Done.")
 
 

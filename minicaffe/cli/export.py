@@ -13,7 +13,7 @@ import logging
 from pathlib import Path
 
 from minicaffe import log
-from minicaffe.errors import CaffeError, printable, shape_text
+from minicaffe.errors import CaffeError, printable, quoted, shape_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,9 @@ def run(args: argparse.Namespace) -> None:
     from minicaffe.prediction.model import find
     from minicaffe.proto.caffe_pb2 import TEST
 
+    if args.out and args.out.suffix.lower() not in (".onnx", ""):
+        message = f"export writes ONNX, but the name {quoted(args.out)} stands for another format"
+        raise CaffeError(message, help=f"use -o {printable(str(args.out.with_suffix('.onnx')))}")
     document, weights, preprocessing = find(args.model, args.weights, read=to_onnx.read_without_python)
     args.out = args.out or Path(f"{args.model.resolve().stem}.onnx")
     if args.out.exists() and any(args.out.samefile(source) for source in (args.model, weights)):

@@ -1,7 +1,7 @@
 """Run a trained net on images, folders of them, or .npy arrays.
 
-The folder of a training run knows its weights, preprocessing and class names. For any other
-net, images go in as Caffe's data layers give them (BGR, 0 to 255) unless flags say otherwise.
+The folder of a training run knows its weights, preprocessing and class names. For other
+weights, images go in as Caffe's data layers give them (BGR, 0 to 255) unless flags say otherwise.
 
 example:
   minicaffe predict runs/lenet shoe.png --mc-dropout 50
@@ -12,12 +12,11 @@ from __future__ import annotations
 
 import argparse
 import json
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import minicaffe
-from minicaffe.cli import _nets
+from minicaffe.cli import _nets, _preprocessing
 from minicaffe.cli._flags import comma_list, positive
 from minicaffe.errors import CaffeError
 from minicaffe.log import logger
@@ -38,17 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=positive, metavar="N", help="inputs in each pass")
     _nets.add_gpu_flags(parser)
 
-    steps = parser.add_argument_group("preprocessing, in this order")
-    steps.add_argument("--rgb", dest="order", action="store_const", const="RGB", help="red comes first")
-    steps.add_argument(
-        "--bgr", dest="order", action="store_const", const="BGR", help="blue does (the default)"
-    )
-    steps.add_argument(
-        "--size", type=size, metavar="H[,W]", help="resize to this, not the input's; 0 not at all"
-    )
-    steps.add_argument("--crop", type=positive, metavar="N", help="cut a square from the centre")
-    steps.add_argument("--mean", type=mean, help="subtract V, or V,V,V, or a .binaryproto or .npy image")
-    steps.add_argument("--scale", type=number, help="multiply by this, such as 0.017 or 1/255")
+    _preprocessing.add_flags(parser)
 
     shown = parser.add_argument_group("output")
     shown.add_argument("--labels", metavar="FILE", help="class names, one on each line")
@@ -60,24 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shown.add_argument("--draw", type=Path, metavar="DIR", help="save the pictures here, with their boxes")
 
 
-def number(text: str) -> float:
-    try:
-        return float(Fraction(text))
-    except ArithmeticError:
-        raise ValueError(text) from None
-
-
-def size(text: str) -> list[int]:
-    return [int(side) for side in text.replace("x", ",").split(",")]
-
-
-def mean(text: str) -> list[float] | str:
-    try:
-        return [number(value) for value in text.split(",")]
-    except ValueError:
-        return text
-
-
 def run(args: argparse.Namespace) -> int:
     with terminal.headlines_only():
         return _predict(args)
@@ -86,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _predict(args: argparse.Namespace) -> int:
     from minicaffe.prediction import Predictor, report
     from minicaffe.prediction.results import join
+    from minicaffe.training.preparation import ASSUMED
 
     weights, inputs = None, args.rest
     if not args.model.is_dir() or ".caffemodel" in Path(inputs[0]).suffixes:
@@ -96,13 +68,16 @@ def _predict(args: argparse.Namespace) -> int:
         _nets.hardware(args).select()
     if args.seed is not None:
         minicaffe.set_random_seed(args.seed)
-    names = "mc_dropout", "batch_size", "blobs", "labels", "size", "crop", "order", "mean", "scale"
-    predictor = Predictor(args.model, weights, **{name: getattr(args, name) for name in names})
+    names = "mc_dropout", "batch_size", "blobs", "labels"
+    options = {name: getattr(args, name) for name in names} | _preprocessing.given(args)
+    predictor = Predictor(args.model, weights, **options)
     if args.draw and not predictor.detections:
         raise CaffeError("--draw needs a detector, which ends in a DetectionOutput layer")
     canvas = report.Canvas(args.draw) if args.draw else None
     if predictor.steps.trained_on != "numbers":
         terminal.say(f"Images are {predictor.steps}.")
+    if predictor.is_assumed:
+        terminal.say(ASSUMED)
 
     failures: list[CaffeError] = []
     parts: list[Prediction] = []

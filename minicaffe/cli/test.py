@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import argparse
 
-from minicaffe.cli import _nets
+from minicaffe.cli import _nets, _preprocessing
 from minicaffe.cli._flags import comma_list, positive
 from minicaffe.errors import CaffeError
 from minicaffe.training.options import Options
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--iterations", type=positive, metavar="N", help="batches (default: enough for all the data)")
     add("--batch-size", type=positive, metavar="N", help="items in each")
     _nets.add_net_flags(parser)
+    _preprocessing.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -34,7 +35,9 @@ def run(args: argparse.Namespace) -> None:
     file = _nets.one_file(args.file, args.model, "--model")
     if file is None:
         raise CaffeError("give a training run's folder, or a net and --weights")
-    options = Options(data=args.data, batch_size=args.batch_size, weights=args.weights)
+    options = Options(
+        data=args.data, batch_size=args.batch_size, weights=args.weights, **_preprocessing.given(args)
+    )
     with terminal.headlines_only():
         _nets.hardware(args).select()
         net, batches = measuring.net_to_score(file, options, _nets.net_state(args, "TEST"))

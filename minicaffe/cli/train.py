@@ -16,7 +16,7 @@ import argparse
 import math
 from pathlib import Path
 
-from minicaffe.cli import _nets
+from minicaffe.cli import _nets, _preprocessing
 from minicaffe.cli._flags import positive
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.training.options import Options
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", type=_nets.absolute, metavar="PATH", help=kinds)
     add("--test-data", type=_nets.absolute, metavar="PATH", help="the same, to test on")
     add("--holdout", type=share, metavar="SHARE", help="else test on this share of --data (default: 0.1)")
+    _preprocessing.add_flags(parser)
 
     add = parser.add_argument_group("solver").add_argument
     add("--iterations", type=positive, metavar="N", help="train until this iteration")
@@ -94,6 +95,7 @@ def run(args: argparse.Namespace) -> None:
     ]
     options = Options(
         **{name: getattr(args, name) for name in same},
+        **_preprocessing.given(args),
         settings=args.set,
         snapshot=args.snapshot or None,
         stages=args.stage,

@@ -38,6 +38,7 @@ class Dataset(ABC):
 
     names: Sequence[str] = ()  # of the classes
     holds_pixels = True  # the first column is images of bytes
+    order: str | None = "BGR"  # of their channels; None if the data does not tell
     run = 1  # how many neighbours are best read together
 
     @abstractmethod
@@ -84,7 +85,8 @@ def open_dataset(path: Path, phase: int, tops: Sequence[str], names: Sequence[st
         return Arrays(_named(tables.npz_tables(path), tops, path))
     if tables.HDF5_MAGIC in (start[:8], start[512:520]):  # MATLAB puts a header of its own first
         return Arrays(_named(tables.hdf5_tables(path), tops, path))
-    if b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff")):
+    is_binary = b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    if is_binary and path.suffix.lower() not in images.FORMATS:  # which ImageList explains
         raise CaffeError(f"{quoted(path)} is not a kind of data that can be fed", help=_KINDS)
     return Listed(ImageList(path))
 
@@ -181,6 +183,8 @@ def reshaped(batch: np.ndarray, shape: Shape, what: object) -> np.ndarray:
 
 
 class Arrays(Dataset):
+    order = None
+
     def __init__(self, columns: list[tables.Table], resizable: bool = False) -> None:
         self.columns, self.resizable = columns, resizable
         self.count = tables.equal_rows(columns)
@@ -241,6 +245,8 @@ class Records(Labelled):
         self.first = datums.unpack([record], channels)[0][0]
         self.holds_pixels = self.first.dtype == np.uint8
         self.run = self.database.run_length
+        # BGR is Caffe's rule, and its CIFAR converter, known by its keys, is the exception.
+        self.order = "RGB" if self.first.shape == (3, 32, 32) and self.first_key == b"00000" else "BGR"
 
     def __len__(self) -> int:
         return len(self.database)
@@ -258,14 +264,8 @@ class Records(Labelled):
         channels = len(self.first)
         if not self.holds_pixels or channels not in (1, 3, 4):
             return {"trained_on": "numbers"}
-        # BGR is Caffe's rule, and its CIFAR converter, known by its keys, is the exception.
-        is_cifar = self.first.shape == (3, 32, 32) and self.first_key == b"00000"
         size = common_size(datums.unpack(self.database.read_on(0, 16), self.channels)[0])
-        return {
-            "channels": None if channels == 4 else channels,
-            "size": size,
-            "order": "RGB" if is_cifar else "BGR",
-        }
+        return {"channels": None if channels == 4 else channels, "size": size, "order": self.order}
 
     def _read(self, numbers: list[int], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         def fitted(batch: np.ndarray) -> np.ndarray:

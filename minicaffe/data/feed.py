@@ -32,7 +32,7 @@ def describe(
     holdout: float = 0,
 ) -> Description:
     """What `source_layer` would feed with these arguments."""
-    dataset = open_dataset(_place(path), phase, tops)
+    dataset = dataset_of(path, phase, tops)
     labels = dataset.labels()
     are_classes = len(labels) and np.all((labels >= 0) & (labels < 1 << 24) & (labels == np.floor(labels)))
     count = len(dataset.names) or (int(labels.max()) + 1 if are_classes else 0)
@@ -42,6 +42,10 @@ def describe(
     return Description(
         len(dataset if chosen is None else chosen), dataset.shapes[0], count, [*dataset.names[:count]]
     )
+
+
+def dataset_of(path: PathLike | None, phase: int, tops: Sequence[str], names: Sequence[str] = ()) -> Dataset:
+    return open_dataset(_place(path), phase, tops, names)
 
 
 def has_test_split(path: PathLike | None) -> bool:
@@ -65,7 +69,7 @@ def source_layer(
     data, pass the training data's class `names`, so that class folders get the same numbers in both.
     With `holdout`, TEST has that share of the items and TRAIN has the rest.
     """
-    dataset = open_dataset(_place(path), phase, tops, names)
+    dataset = dataset_of(path, phase, tops, names)
     layer = LayerParameter(name=tops[0], type="Feed", top=tops)
     layer.include.add(phase=phase)
     param = layer.feed_param

@@ -37,6 +37,7 @@ class Preprocessing:
     scale: float = 1.0
     trained_on: str | None = None  # "pixels", or other "numbers"; None if this is not training's record
     classes: tuple[str, ...] = ()
+    mean_file: Path | None = None  # where `mean` was read from
 
     def __str__(self) -> str:
         is_grey = self.channels == 1 or (self.shape or ())[:-2] == (1,)
@@ -105,7 +106,7 @@ class Preprocessing:
         if self._are_pixels(batch) and batch.ndim == 4 and batch.shape[1] in (1, 3, 4):
             return self._pixels(images.with_channels(batch, self.channels) if self.channels else batch)
         if self.trained_on == "pixels" and batch.dtype.kind == "f":
-            self._refuse_raw_pixels(batch, name)
+            self.refuse_raw_pixels(batch, name)
             batch = batch.astype(np.float32)
         else:
             batch = self.transform(batch)
@@ -121,7 +122,7 @@ class Preprocessing:
     def _stored(self, declared: Shape) -> Shape:
         return (self.channels or declared[0], *self.size) if self.size else self.shape or declared
 
-    def _refuse_raw_pixels(self, batch: np.ndarray, name: str) -> None:
+    def refuse_raw_pixels(self, batch: np.ndarray, name: str) -> None:
         """Floats are taken as the finished input, so they must lie where training's inputs lay."""
         mean = np.zeros(1) if self.mean is None else self.mean
         low, high = sorted((-mean.max() * self.scale, (255 - mean.min()) * self.scale))
@@ -135,6 +136,7 @@ class Preprocessing:
 
     def save(self, folder: Path) -> None:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del fields["mean_file"]
         if self.mean is not None and self.mean.ndim > 1:
             write_blob(folder / MEAN_FILE, self.mean)
             fields["mean"] = MEAN_FILE
@@ -146,8 +148,11 @@ class Preprocessing:
         try:
             fields = json.loads(read_text(folder / FILE))
             mean = fields.pop("mean")
-            if mean is not None:
-                mean = read_blob(folder / mean) if isinstance(mean, str) else np.array(mean, np.float32)
+            if isinstance(mean, str):
+                fields["mean_file"] = (folder / mean).absolute()
+                mean = read_blob(folder / mean)
+            elif mean is not None:
+                mean = np.array(mean, np.float32)
             fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
             return cls(mean=mean, **fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:

@@ -11,7 +11,8 @@ import numpy as np
 
 from minicaffe.backends.ops import Packed, Shape
 from minicaffe.data.order import BATCH, generator
-from minicaffe.errors import CaffeError, shape_text
+from minicaffe.data.tables import read_npy
+from minicaffe.errors import CaffeError, quoted, shape_text
 from minicaffe.formats.blobs import read_blob
 from minicaffe.formats.paths import resolve
 from minicaffe.proto.caffe_pb2 import TransformationParameter
@@ -23,6 +24,16 @@ def _error(field: str, message: str, help: str | None = None) -> CaffeError:
     return CaffeError(message, help=help, field=("transform_param", field))
 
 
+def read_mean(path: Path) -> np.ndarray:
+    """The image in a `.binaryproto` or `.npy` file. The latter may hold just a value for each channel."""
+    mean = np.array(read_npy(path) if path.suffix == ".npy" else read_blob(path), np.float32)
+    if any(size != 1 for size in mean.shape[:-3]):
+        raise CaffeError(f"the mean file {quoted(path)} holds {shape_text(mean.shape)} values, not one image")
+    if path.suffix == ".npy" and mean.ndim < 2:
+        return mean.ravel()
+    return mean.reshape((1, 1, 1, *mean.shape)[-3:])
+
+
 class Transform:
     def __init__(
         self, param: TransformationParameter, random_crop: bool, folder: Path, seed: int = 0
@@ -32,7 +43,7 @@ class Transform:
         if param.force_color and param.force_gray:
             raise _error("force_gray", "force_color and force_gray are both set", "keep one of them")
         for field, _ in param.ListFields():
-            if field.number >= 1000:
+            if 1000 <= field.number < 2000:
                 raise _error(
                     field.name, f"{field.name} belongs to the SSD fork's data layer, and is not supported"
                 )
@@ -48,13 +59,10 @@ class Transform:
         if not self.param.mean_file:
             return np.array(self.param.mean_value, np.float32) if self.param.mean_value else None
         try:
-            mean = read_blob(resolve(self.param.mean_file, self.folder))
+            return read_mean(resolve(self.param.mean_file, self.folder))
         except CaffeError as error:
             error.field = ("transform_param", "mean_file")
             raise
-        if any(size != 1 for size in mean.shape[:-3]):
-            raise _error("mean_file", f"the mean file holds {shape_text(mean.shape)} values, not one image")
-        return mean.astype(np.float32).reshape((1, 1, 1, *mean.shape)[-3:])
 
     def shape(self, item: Shape) -> Shape:
         """What becomes of an item's shape."""

@@ -3,27 +3,44 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from minicaffe.errors import CaffeError, MissingData, Position, quoted
+from minicaffe.errors import CaffeError, MissingData, Position, printable, quoted
 
 PathLike = str | os.PathLike[str]
 AnyPath = PathLike | bytes  # what pycaffe's calls take
 PARTIAL = ".part"  # ends the name of a file that is still being written
+_IS_ASCII_LOCALE = sys.getfilesystemencoding() == "ascii"
 
 
 def resolve(path: PathLike, folder: PathLike) -> Path:
     """A path written inside a file: relative to the working directory, as in Caffe, else to `folder`."""
-    places = [Path(path), Path(folder, path)]
+    places = [Path(native(path)), Path(folder, native(path))]
     for place in places:
         if os.fspath(path) and os.path.exists(place):
             return place
+    refuse_escapes(path, MissingData)
     tried = dict.fromkeys(quoted(os.path.abspath(place)) for place in places)
     raise MissingData(f"cannot find {quoted(path)}", help=f"looked for {' and '.join(tried)}")
+
+
+def native(path: PathLike) -> str:
+    """A path from a UTF-8 file, as Python must spell it in an ASCII locale to reach the same bytes."""
+    text = os.fspath(path)
+    return os.fsdecode(text.encode(errors="surrogateescape")) if _IS_ASCII_LOCALE else text
+
+
+def refuse_escapes(path: PathLike, kind: type[CaffeError] = CaffeError) -> None:
+    """Raise if a prototxt has turned part of a Windows path, such as "\\train", into a control character."""
+    if found := re.search("[\x01-\r]", os.fspath(path)):
+        message = f"in the path {quoted(path)}, {printable(found[0])} is an escape, and not a backslash"
+        raise kind(message, help="write / or \\\\ between the folders")
 
 
 @contextmanager
@@ -51,6 +68,14 @@ def read_text(path: PathLike, limit: int | None = None) -> str:
     if limit is not None and len(text) > limit:
         raise CaffeError(f"{quoted(path)} is over the limit of {limit >> 20} MiB for a file of its kind")
     return text
+
+
+def refuse_other_encodings(path: PathLike, text: str, first_line: int = 1) -> None:
+    """Raise if `text`, all or part of what `read_text` gave, held bytes that are not UTF-8."""
+    if found := re.search("[\udc80-\udcff]", text):
+        at = found.start()
+        where = Position(os.fspath(path), text.count("\n", 0, at) + first_line, at - text.rfind("\n", 0, at))
+        raise CaffeError("this is not UTF-8 text", position=where, help="save the file as UTF-8")
 
 
 def refuse_failed_download(path: PathLike, start: bytes) -> None:

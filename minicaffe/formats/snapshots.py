@@ -20,7 +20,7 @@ from pathlib import Path, PureWindowsPath
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
 from minicaffe.formats.locks import Lock
-from minicaffe.formats.paths import PARTIAL, PathLike, atomic_write, reporting, sync
+from minicaffe.formats.paths import PARTIAL, PathLike, atomic_write, native, refuse_escapes, reporting, sync
 from minicaffe.formats.state import State, dump_state, read_generation
 from minicaffe.formats.weights import SavedLayer, dump_weights
 from minicaffe.log import logger
@@ -32,6 +32,8 @@ _ABANDONED = 600  # seconds after which nobody is still writing a partial file
 def prefix_of(solver: Document) -> str:
     """A solver's `snapshot_prefix`. If that is absent or a folder, the solver file's name completes it."""
     prefix, file = solver.message.snapshot_prefix, solver.path or Path("solver")
+    refuse_escapes(prefix)
+    prefix = native(prefix)
     if not prefix:
         return str(file.with_suffix(""))
     return os.path.join(prefix, file.stem) if os.path.isdir(prefix) or prefix.endswith("/") else prefix

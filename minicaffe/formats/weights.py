@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 from urllib.parse import quote, unquote
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from minicaffe.errors import quoted
 from minicaffe.formats import binary, blobs, hdf5, wire
@@ -50,6 +53,17 @@ def read_weights(path: PathLike) -> list[StoredLayer]:
         if not layers:
             raise wire.Damaged("it holds no layers")
         return layers
+
+
+def read_first_layer(path: PathLike) -> LayerParameter | None:
+    """The definition of a binary weights file's first layer, if that is small, as a data layer is."""
+    if not os.path.isfile(path):  # a pipe can be read only once
+        return None
+    with suppress(OSError, wire.Damaged, DecodeError), open(path, "rb") as file:
+        for number, kind, value in wire.fields(memoryview(file.read(1 << 20))):
+            if (number, kind) == (_LAYER, wire.BYTES):
+                return LayerParameter.FromString(bytes(value))
+    return None
 
 
 def _decode_layer(view: memoryview, syntax: int) -> StoredLayer:

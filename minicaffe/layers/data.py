@@ -107,9 +107,20 @@ class Transformed(Stored):
 
     def transformed(self, items: Items, number: int) -> Any:
         """The first top of batch `number`. In GPU mode, bytes are left for the device to transform."""
+        if self.swaps_channels:
+            items = _swapped(items) if isinstance(items, np.ndarray) else list(map(_swapped, items))
         return (self.transform.packed if devices.choice.gpu else self.transform)(
             items, self.own_number(number)
         )
+
+    def stored_order(self) -> str | None:
+        """Of the channels, as they are read. None if the data does not tell."""
+        return "BGR"
+
+    @cached_property
+    def swaps_channels(self) -> bool:
+        wanted = self.spec.transform_param
+        return wanted.HasField("rgb") and self.stored_order() == ("BGR" if wanted.rgb else "RGB")
 
     def preprocessing(self) -> Preprocessing:
         """What must be done to a new image for it to match this layer's first top in TEST."""
@@ -117,7 +128,14 @@ class Transformed(Stored):
 
     def _steps(self, **steps: Any) -> Preprocessing:
         own = {"crop": self.transform.crop, "mean": self.transform.mean, "scale": float(self.transform.scale)}
+        if self.spec.transform_param.HasField("rgb"):
+            steps["order"] = "RGB" if self.spec.transform_param.rgb else "BGR"
         return Preprocessing(**{"trained_on": "pixels", **own, **steps})
+
+
+def _swapped(pixels: np.ndarray) -> np.ndarray:
+    """With red and blue exchanged."""
+    return pixels[..., ::-1, :, :] if pixels.shape[-3:-2] == (3,) else pixels
 
 
 def preprocessing_of(layers: Iterable[Layer], blob: str) -> Preprocessing:
@@ -149,6 +167,9 @@ class Data(Transformed):
     def item_shapes(self) -> list[Shape]:
         items, _ = datums.unpack([self.database.first()[1]], self.transform.decoded_channels)
         return [self.transform.shape(items[0].shape), ()]
+
+    def stored_order(self) -> str | None:
+        return Records(self.source(), self.transform.decoded_channels).order
 
     def preprocessing(self) -> Preprocessing:
         return self._steps(**Records(self.source(), self.transform.decoded_channels).origin())
@@ -267,6 +288,7 @@ class WindowData(Transformed):
         def draw(item: int) -> None:
             name = param.root_folder + self.listed.files[int(rows[item, 0])]
             image = images.load(locate(name, self.folders) or Path(name), shape[1])
+            image = _swapped(image) if self.swaps_channels else image
             box = rows[item, 3:].astype(int).tolist()
             part, y, x = windows.warp(
                 image, box, shape[2], param.context_pad, param.crop_mode == "square", flips[item]
@@ -315,6 +337,9 @@ class Feed(Transformed):
 
     def item_shapes(self) -> list[Shape]:
         return [self.transform.shape(self.columns[0]), *self.columns[1:]]
+
+    def stored_order(self) -> str | None:
+        return self.dataset.order
 
     def preprocessing(self) -> Preprocessing:
         return self._steps(

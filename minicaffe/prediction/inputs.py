@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
@@ -15,9 +16,9 @@ from minicaffe.data.prefetch import parallel_map
 from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.data.tables import read_npy
 from minicaffe.errors import CaffeError, MissingData, quoted
-from minicaffe.formats.paths import PathLike
+from minicaffe.formats.paths import AnyPath
 
-Input = PathLike | np.ndarray
+Input = AnyPath | np.ndarray
 
 
 class Batch(NamedTuple):
@@ -28,17 +29,17 @@ class Batch(NamedTuple):
 def expand(inputs: Input | Sequence[Input]) -> list[Path | np.ndarray]:
     """Folders replaced by their images. A missing file is refused before any work is done."""
     found: list[Path | np.ndarray] = []
-    for each in inputs if isinstance(inputs, Sequence) and not isinstance(inputs, str) else [inputs]:
+    for each in inputs if isinstance(inputs, Sequence) and not isinstance(inputs, str | bytes) else [inputs]:
         if isinstance(each, np.ndarray):
             found.append(each)
-        elif Path(each).is_dir():
-            if not (files := images.images_under(Path(each))):
-                raise CaffeError(f"there are no images in the folder {quoted(each)}")
+        elif (path := Path(os.fsdecode(each))).is_dir():
+            if not (files := images.images_under(path)):
+                raise CaffeError(f"there are no images in the folder {quoted(path)}")
             found += map(Path, files)
-        elif Path(each).exists():
-            found.append(Path(each))
+        elif path.exists():
+            found.append(path)
         else:
-            raise MissingData(f"cannot find the input {quoted(each)}")
+            raise MissingData(f"cannot find the input {quoted(path)}")
     if not found:
         raise CaffeError("there are no inputs", help="give images, folders of them, or .npy files")
     return found

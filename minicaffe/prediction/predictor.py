@@ -17,6 +17,7 @@ from minicaffe.prediction.ensemble import Ensemble, keep_sampling
 from minicaffe.prediction.inputs import Batch, Input, batches, expand
 from minicaffe.prediction.results import Prediction, join
 from minicaffe.proto.caffe_pb2 import TEST
+from minicaffe.training import preparation
 
 BATCH_VALUES = 1 << 21  # the default batch has about this many, in at most 64 items
 
@@ -42,7 +43,8 @@ class Predictor:
     ) -> None:
         if mc_dropout < 0 or (batch_size is not None and batch_size < 1):
             raise CaffeError("mc_dropout and batch_size must be above 0")
-        document, weights, recorded = models.find(model, weights)
+        preprocessing = {name: value for name, value in preprocessing.items() if value is not None}
+        document, weights, recorded = models.find(model, weights, flags=preprocessing.keys())
         if mc_dropout:
             keep_sampling(document.message)
         with log.only(logging.WARNING):
@@ -53,7 +55,8 @@ class Predictor:
             raise CaffeError(f"the net must have one input, but has {len(self.net.inputs)}", help=cure)
         self.input = self.net.blobs[self.net.inputs[0]]
         self.declared: Shape = tuple(self.input.shape)[1:]
-        self.steps = models.preprocessing(recorded, self.declared, **preprocessing)
+        self.is_assumed = not (recorded or preprocessing)  # that images go in by Caffe's convention
+        self.steps = preparation.with_flags(recorded or preparation.CAFFE, self.declared, **preprocessing)
         for name in blobs:
             if name not in self.net.blobs:
                 raise CaffeError(

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from minicaffe import log
 from minicaffe.backends.ops import Shape
 from minicaffe.errors import CaffeError, quoted, shape_text
 from minicaffe.formats.document import Document
+from minicaffe.formats.paths import PathLike
 from minicaffe.graph import Graph
 from minicaffe.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetState
-from minicaffe.training import nets
+from minicaffe.training import nets, preparation
 from minicaffe.training.options import Options
 from minicaffe.training.supply import Supply
 
@@ -33,16 +37,24 @@ class _Input(NamedTuple):
     layer: LayerParameter | None = None
 
 
-def complete(net: Document, options: Options, states: list[NetState]) -> Completed:
-    """`net` with whatever it lacks to run in the first of `states`, and in the second, given test data."""
+def complete(
+    net: Document, options: Options, states: list[NetState], trained: Sequence[PathLike] | None = None
+) -> Completed:
+    """`net` with whatever it lacks to run in the first of `states`, and in the second, given test data.
+
+    `trained` has the weights that it starts from, or their run's folder, if those are not `options.weights`.
+    """
     inputs = open_inputs(net, states[0])
     if inputs:
-        return _Completion(net, inputs, options, states).run()
-    if options.data or options.test_data:
+        return _Completion(net, inputs, options, states).run(options.weights if trained is None else trained)
+    if options.data or options.test_data or options.preprocessing:
         layers = list(net.message.layer)
         for layer in filter(nets.is_source, nets.layers_in(net, states[0])):
             cure = "change this layer's source, or put an Input layer in its place"
             message = "this layer already feeds the net, so there is no input for the given data"
+            if not (options.data or options.test_data):
+                message = "this layer feeds the net and prepares its data, so the flags for that do not apply"
+                cure = "change this layer's transform_param"
             raise net.error(message, "layer", layers.index(layer), help=cure)
     if options.batch_size:
         net = nets.with_batch_size(net, states[0], options.batch_size)
@@ -95,7 +107,7 @@ class _Completion:
     def layers(self) -> list[LayerParameter]:
         return nets.layers_in(Document(self.body), self.states[0])
 
-    def run(self) -> Completed:
+    def run(self, trained: Sequence[PathLike]) -> Completed:
         has_loss = any(map(nets.is_loss, self.layers))
         if not has_loss and len(self.inputs) == 1:
             self.inputs[nets.unused_name(self.original.message, "label")] = _Input(None)
@@ -107,6 +119,7 @@ class _Completion:
             self.notes.append(
                 f"Fed {quoted(name)} from the data, as items of {shape_text(supply.whole.shape)}."
             )
+        feedings = self._feedings(supply, trained)
         if not has_loss:
             self._add_loss(self._probe(declared), supply.whole.classes)
             self._add_fillers()
@@ -129,8 +142,31 @@ class _Completion:
         if TEST in sizes:
             exact = exact_batch_size(supply.items[TEST], size)
             sizes[TEST] = exact if fits(exact) else size
-        net = self._with_sources([self._source(supply, phase, size) for phase, size in sizes.items()])
+        net = self._with_sources(
+            [self._source(supply, phase, size, feedings[phase]) for phase, size in sizes.items()]
+        )
         return Completed(net, [supply.note(), *self.notes], supply)
+
+    def _feedings(self, supply: Supply, trained: Sequence[PathLike]) -> dict[int, preparation.Feeding]:
+        """How each phase's items are prepared. The first input takes the shape that results."""
+        net, flags = self.original, self.options.preprocessing
+        name, first = next(iter(self.inputs.items()))
+        assert first.shape
+        phase, declared = self.states[0].phase, first.shape[1:]
+        known = preparation.recorded(trained, net.path, flags) if trained else None
+        if known and phase == TRAIN:
+            known = preparation.for_input(known, declared)
+        known = known or preparation.noted(filter(None, [first.layer]), net.folder, flags)
+        known = known or (preparation.CAFFE if trained else None)
+        feeding = preparation.Feeding(known, declared, supply.dataset(phase), **flags)
+        feedings: dict[int, preparation.Feeding] = {phase: feeding}
+        with log.only(logging.ERROR):  # its warnings would be the same
+            for other in supply.paths.keys() - {phase}:
+                feedings[other] = preparation.Feeding(known, declared, supply.dataset(other), **flags)
+        if known is preparation.CAFFE and feeding.dataset.holds_pixels and not flags:
+            self.notes.append(preparation.ASSUMED)
+        self.inputs[name] = first._replace(shape=(first.shape[0], *feeding.input_shape))
+        return feedings
 
     def _with_sources(self, sources: list[LayerParameter]) -> Document:
         message = copy.deepcopy(self.body)
@@ -145,12 +181,17 @@ class _Completion:
             source.input_param.shape.add(dim=(batch_size, *(each.shape or ())[1:]))
         return nets.outline(self._with_sources([source]), self.states[0])
 
-    def _source(self, supply: Supply, phase: int, batch_size: int) -> LayerParameter:
+    def _source(
+        self, supply: Supply, phase: int, batch_size: int, feeding: preparation.Feeding
+    ) -> LayerParameter:
         shapes = [None if each.shape is None else each.shape[1:] for each in self.inputs.values()]
-        source = supply.layer(phase, batch_size, shapes)
+        source = supply.layer(phase, batch_size, [feeding.shape, *shapes[1:]])
         declaring = next(iter(self.inputs.values())).layer
         if declaring and declaring.HasField("transform_param"):
             source.transform_param.CopyFrom(declaring.transform_param)
+            if phase == TEST:  # it is augmentation
+                source.transform_param.ClearField("mirror")
+        feeding.write_into(source)
         return source
 
     def _append(self, kind: str, name: str, *bottoms: str) -> LayerParameter:

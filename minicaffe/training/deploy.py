@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from minicaffe.backends.ops import Shape
-from minicaffe.proto.caffe_pb2 import LayerParameter, NetParameter
+from minicaffe.proto.caffe_pb2 import LayerParameter, NetParameter, TransformationParameter
 from minicaffe.training import nets
 
 _PREDICTORS = {"SoftmaxWithLoss": "Softmax", "InfogainLoss": "Softmax", "SigmoidCrossEntropyLoss": "Sigmoid"}
@@ -34,10 +34,12 @@ def deploy_net(name: str, layers: list[LayerParameter], shapes: Mapping[str, Sha
         )
         for top in tops:
             source.input_param.shape.add(dim=shapes[top])
-        if sources[0].type != "Feed" and sources[0].HasField("transform_param"):
-            # Only a note to Caffe, but `--data` applies it.
-            source.transform_param.CopyFrom(sources[0].transform_param)
-            source.transform_param.ClearField("mirror")
+        transform = sources[0].transform_param
+        if sources[0].HasField("transform_param") and _is_caffes(transform):
+            # Only a note to Caffe, but our commands apply it to weights that have no record.
+            source.transform_param.CopyFrom(transform)
+            for field in "mirror", "rgb", "augment_param":
+                source.transform_param.ClearField(field)
     net.layer.extend(body)
     for layer in net.layer:
         for field in "include", "exclude", "loss_weight", "propagate_down":
@@ -49,6 +51,11 @@ def deploy_net(name: str, layers: list[LayerParameter], shapes: Mapping[str, Sha
             if loss.HasField("softmax_param"):
                 layer.softmax_param.CopyFrom(loss.softmax_param)
     return net
+
+
+def _is_caffes(transform: TransformationParameter) -> bool:
+    """Whether Caffe's own fields can say what it does, so that Caffe can still read the deploy net."""
+    return not (transform.rgb or transform.std_value)
 
 
 def _weight(loss: LayerParameter) -> float:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from minicaffe.errors import CaffeError, MissingData, quoted
 from minicaffe.formats import snapshots
+from minicaffe.formats.locks import Lock
 from minicaffe.formats.paths import atomic_write, read_text, reporting
 from minicaffe.training.options import Options
 
@@ -97,6 +98,12 @@ class RunFolder:
         if state is None:
             raise MissingData(f"the run in {quoted(self.path)} has saved no weights")
         return snapshots.weights_beside(state)
+
+    def lock(self) -> Lock:
+        """Make the folder if need be, and keep other processes' runs out of it."""
+        with reporting("write in", self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        return Lock(self.path / f".{RECORD}.lock", f"the folder {quoted(self.path)}", "choose another --out")
 
     def begin(self, source: Path, prefix: str) -> Path | None:
         """Make room for a new run. Gives the folder to which an earlier run was moved, if there was one."""

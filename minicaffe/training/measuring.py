@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from pathlib import Path
 
 import numpy as np
 
 from minicaffe.data import feed
+from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats import prototxt
 from minicaffe.formats.document import Document
+from minicaffe.formats.paths import resolve
+from minicaffe.layers.data import preprocessing_of
 from minicaffe.log import logger
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import TEST, NetState
-from minicaffe.training import nets
+from minicaffe.training import nets, preparation
 from minicaffe.training.completion import complete, exact_batch_size, open_inputs
 from minicaffe.training.folder import RunFolder
 from minicaffe.training.models import NET, file_meant
@@ -40,35 +44,50 @@ def net_to_score(file: Path, options: Options, state: NetState) -> tuple[Net, in
         net = prototxt.read_net(file_meant(file, (NET,)))
     if not weights:
         raise CaffeError("there are no weights to test", help="give --weights, or a training run's folder")
-    if options.data and _feed_instead(net, state, options):
+    if (options.data or options.preprocessing) and _feed_instead(net, state, options, run):
         options = Options()
-    done = complete(net, Options(data=options.data, batch_size=options.batch_size, weights=weights), [state])
+    done = complete(net, dataclasses.replace(options, weights=weights), [state])
     if done.supply:
         say(done.supply.note())
+    if preparation.ASSUMED in done.notes:
+        say(preparation.ASSUMED)
     built = Net(done.net, state.phase, state.level, state.stage)
     for path in weights:
         built.copy_from(path)
     built.require_weights()
+    steps = preprocessing_of((node.layer for node in built.graph.nodes), next(iter(built.blobs), ""))
+    if steps.trained_on == "pixels":
+        say(f"Images are {steps}.")
     batch_size, items = nets.intake(built.graph)
     return built, math.ceil(items / batch_size) if items else BATCHES
 
 
-def _feed_instead(net: Document, state: NetState, options: Options) -> bool:
-    """Point a net's Feed layer at other data, keeping the shapes and class numbers that it trained with."""
+def _feed_instead(net: Document, state: NetState, options: Options, run: RunFolder) -> bool:
+    """Give a net's Feed layer other data or flags, keeping the rest of what it trained with."""
     feeds = [layer for layer in net.message.layer if layer.type == "Feed"]
     if not feeds:
         return False
     layer = next((each for each in nets.layers_in(net, state) if each.type == "Feed"), feeds[0])
-    tops, param = list(layer.top), layer.feed_param
-    size = options.batch_size or exact_batch_size(
-        feed.describe(options.data, TEST, tops).items, param.batch_size
-    )
-    shapes = [tuple(shape.dim) for shape in param.shape]
+    tops, param, flags = list(layer.top), layer.feed_param, options.preprocessing
     names = list(param.class_name) if param.source else []
-    other = feed.source_layer(options.data, tops, size, TEST, shapes, names=names)
-    if other.HasField("transform_param") and layer.HasField("transform_param"):  # both hold pixels
+    source = options.data or (resolve(param.source, net.folder) if param.source else None)
+    dataset = feed.dataset_of(source, TEST, tops, names)
+    shapes = [tuple(shape.dim) for shape in param.shape] or feed.column_shapes(dataset, [None] * len(tops))
+    known = Preprocessing.load(run.path) if run.is_run else preparation.of_feed(layer, net.folder, flags)
+    crop = layer.transform_param.crop_size
+    feeding = preparation.Feeding(known, (shapes[0][0], crop, crop) if crop else shapes[0], dataset, **flags)
+    shapes[0] = feeding.shape
+    if options.data:
+        size = exact_batch_size(feed.describe(options.data, TEST, tops).items, param.batch_size)
+        other = feed.source_layer(options.data, tops, size, TEST, shapes, names=names)
         other.transform_param.CopyFrom(layer.transform_param)
-    layer.CopyFrom(other)
+        layer.CopyFrom(other)
+    del layer.feed_param.shape[:]
+    for shape in shapes:
+        layer.feed_param.shape.add(dim=shape)
+    layer.feed_param.batch_size = options.batch_size or layer.feed_param.batch_size
+    layer.transform_param.ClearField("mirror")
+    feeding.write_into(layer)
     return True
 
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
+
+PREPROCESSING = ("order", "size", "crop", "mean", "scale")
 
 
 @dataclass
@@ -22,6 +25,16 @@ class Options:
     level: int | None = None
     stages: list[str] = field(default_factory=list)
     tensorboard: bool | None = None
+    order: str | None = None
+    size: list[int] | None = None
+    crop: int | None = None
+    mean: list[float] | str | None = None
+    scale: float | None = None
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """The preprocessing flags that were given."""
+        return {name: getattr(self, name) for name in PREPROCESSING if getattr(self, name) is not None}
 
     def over(self, earlier: Options) -> Options:
         """These options, with `earlier`'s wherever these say nothing."""

@@ -18,6 +18,7 @@ from minicaffe.training import nets
 from minicaffe.training.deploy import deploy_net
 from minicaffe.training.folder import RunFolder
 from minicaffe.training.plan import Plan
+from minicaffe.training.terminal import say
 
 
 def write_files(folder: RunFolder, plan: Plan, solver: Solver) -> None:
@@ -55,4 +56,7 @@ def _write_deploy(folder: RunFolder, net: Net) -> None:
         single = nets.with_batch_size(deploy, state, 1)
         deploy = deploy if nets.outline(single, state).errors else single
     prototxt.write(deploy.message, folder.file("deploy.prototxt"))
-    preprocessing_of([node.layer for node in graph.nodes], next(iter(inputs), "")).save(folder.path)
+    steps = preprocessing_of([node.layer for node in graph.nodes], next(iter(inputs), ""))
+    steps.save(folder.path)
+    if steps.trained_on == "pixels":
+        say(f"Images are {steps}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import random
 import re
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats import prototxt
 from minicaffe.formats.document import Document
+from minicaffe.formats.snapshots import weights_beside
 from minicaffe.proto.caffe_pb2 import TEST, NetParameter, NetState, SolverParameter
 from minicaffe.solver import settings
 from minicaffe.training import defaults, nets
@@ -27,7 +29,8 @@ class Plan:
     notes: list[str]  # what was added, for the user
 
 
-def make_plan(file: Path, options: Options) -> Plan:
+def make_plan(file: Path, options: Options, earlier: RunFolder | None = None) -> Plan:
+    """`earlier` is the run that this one goes on with."""
     document = prototxt.read(file)
     is_bare = isinstance(document.message, NetParameter)
     solver = Document(SolverParameter(net=str(file.absolute())), file) if is_bare else document
@@ -50,7 +53,8 @@ def make_plan(file: Path, options: Options) -> Plan:
     if not is_bare and not param.test_iter and options.holdout is None:
         options = copy.copy(options)
         options.holdout = 0  # a solver that asks for no tests gives up no training data for them
-    done = complete(net, options, [train_state] if has_test_nets else [train_state, test_state])
+    states = [train_state] if has_test_nets else [train_state, test_state]
+    done = complete(net, options, states, _trained(solver, options, earlier))
     if is_bare or done.supply:
         _fill_gaps(param, done, train_state, None if has_test_nets else test_state, is_bare)
     if param.random_seed < 0:  # drawn here, so that the solver that is written out repeats the run
@@ -59,6 +63,16 @@ def make_plan(file: Path, options: Options) -> Plan:
     return Plan(
         solver, done.net, re.sub(r"[^\w-]+", "_", title).strip("_-")[:60].lower() or "net", done.notes
     )
+
+
+def _trained(solver: Document, options: Options, earlier: RunFolder | None) -> list[Path]:
+    """The weights that the run starts from. Once it has begun, its own record says how it prepares images."""
+    if options.snapshot:
+        paths = [weights_beside(Path(options.snapshot))]
+    else:
+        names = (part.strip() for listed in solver.message.weights for part in listed.split(","))
+        paths = [Path(name) if os.path.exists(name) else solver.folder / name for name in names if name]
+    return [earlier.path] if earlier and paths else paths
 
 
 def with_options(solver: Document, options: Options) -> Document:

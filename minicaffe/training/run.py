@@ -53,7 +53,7 @@ class _Run:
             if not self.earlier.is_run_of(self.file):  # its own solver, which has the old options in it
                 self.plan = make_plan(self.file, asked)
                 return
-        self.plan = make_plan(self.file, self.options)
+        self.plan = make_plan(self.file, self.options, self.earlier)
 
     def _earlier_run(self, source: Path | None) -> RunFolder | None:
         """The run that this one goes on with."""
@@ -126,11 +126,17 @@ class _Run:
         folder = earlier or (RunFolder(out) if out else RunFolder.fresh(plan.name))
         try:
             prefix = plan.solver.message.snapshot_prefix = self._prefix(folder)
+            if folder.path.is_dir():
+                self.stack.callback(folder.lock().release)
             state = self._state(prefix)
             solver = solving.build(plan.solver, plan.net, state)
-            snapshots.Snapshots(prefix).prepare()
+            saving = snapshots.Snapshots(prefix)
+            self.stack.callback(saving.unlock)
+            saving.prepare()
+            self.stack.callback(folder.lock().release)  # if it is new, it is made only now
         except BaseException:
             if not (earlier or out):
+                self.stack.close()
                 with suppress(OSError):
                     folder.path.rmdir()
                     RUNS.rmdir()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from minicaffe.backends.ops import Shape
 from minicaffe.data import feed
+from minicaffe.data.datasets import Dataset
 from minicaffe.errors import quoted
 from minicaffe.proto.caffe_pb2 import TEST, TRAIN, LayerParameter
 from minicaffe.training.options import Options
@@ -37,6 +38,9 @@ class Supply:
         self.classes = classes
         for phase, path in self.paths.items():
             self.items[phase] = feed.describe(path, phase, self.tops, classes, self.holdout).items
+
+    def dataset(self, phase: int) -> Dataset:
+        return feed.dataset_of(self.paths[phase], phase, self.tops, self.whole.names)
 
     def layer(self, phase: int, batch_size: int, shapes: Sequence[Shape | None]) -> LayerParameter:
         path, names = self.paths[phase], self.whole.names

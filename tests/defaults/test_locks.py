@@ -1,23 +1,20 @@
-"""Two processes on one snapshot prefix."""
+"""Two processes on one snapshot prefix or run folder."""
 
 import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import sketch
+from runs import TINY, run
 
 from minicaffe import CaffeError
 
 LAYERS = """in Input > x input_param { shape { dim: [1, 2] } }
     fc InnerProduct x > y inner_product_param { num_output: 1 } loss_weight: 1"""
 SETTINGS = 'base_lr: 0.1 lr_policy: "fixed" max_iter: 2 snapshot: 1 snapshot_prefix: "{}"'
-
-
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @contextlib.contextmanager
@@ -50,3 +47,15 @@ def test_solvers_of_one_process_share_a_prefix_and_solve_gives_it_up():
     assert os.path.exists(".a.lock")
     first.solve()
     assert not os.path.exists(".a.lock")
+
+
+def test_a_folder_in_use_refuses_a_new_run_and_a_resume_and_is_left_as_it_is():
+    Path("tiny.prototxt").write_text(TINY)
+    run("minicaffe train tiny.prototxt --iterations 2 --out out")
+    before = {path: path.read_bytes() for path in Path("out").glob("[!.]*")}
+    with other_process("from minicaffe.training.folder import *; lock = RunFolder(Path('out')).lock()"):
+        for flags in "tiny.prototxt --out out", "--resume out --iterations 4":
+            assert 'still going, is using the folder "out"' in run(f"minicaffe train {flags}", status=1)
+    assert {path: path.read_bytes() for path in Path("out").glob("[!.]*")} == before
+    run("minicaffe train --resume out --iterations 4")
+    assert not list(Path("out").glob(".*"))

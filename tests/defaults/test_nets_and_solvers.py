@@ -22,8 +22,7 @@ X = np.float32([1, 2, 3]).reshape(1, 3, 1, 1)
 
 
 @pytest.fixture(autouse=True)
-def trained(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def trained(tmp_path, in_scratch_folder):
     layers = TRUNK + "\n drop Dropout h > h" + dense("fc8", "h", "y", 10)
     (tmp_path / "net.prototxt").write_text(sketch.text(layers))
     net = Net("net.prototxt", TEST)
