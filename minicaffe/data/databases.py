@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import os
-import shutil
+import struct
 import subprocess
 import sys
-import tempfile
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from minicaffe.data.order import MIXED_RUNS
 from minicaffe.errors import CaffeError, MissingData, printable, quoted
 from minicaffe.formats.paths import reporting
+from minicaffe.formats.wire import Damaged
 
 READ_AHEAD = 1 << 20  # bytes
 MOST_MARKS = 1 << 16  # keys kept for finding a record by its number
@@ -43,15 +42,6 @@ def open_database(path: Path) -> Database:
         cure = "name the folder that holds data.mdb, or CURRENT; minicaffe convert-imageset makes one"
         raise CaffeError(f"{quoted(path)} is not an LMDB or LevelDB database", help=cure)
     return Lmdb(path) if backend == "lmdb" else LevelDb(path)
-
-
-def import_plyvel() -> Any:
-    try:
-        import plyvel
-    except ImportError:
-        cure = "pip install 'minicaffe[leveldb]', or use LMDB"
-        raise MissingData("LevelDB needs the package plyvel, which is not installed", help=cure) from None
-    return plyvel
 
 
 class Database(ABC):
@@ -194,42 +184,25 @@ class Lmdb(Database):
 
 
 class LevelDb(Database):
-    """Opening a LevelDB locks and rewrites it, so a stand-in is opened: links to its tables, which never
-    change, and copies of its small files."""
+    """Its own library would lock and rewrite the folder on opening it."""
 
     def __init__(self, path: Path) -> None:
+        from minicaffe.data.leveldb import Reader
+
         super().__init__(path)
-        self._plyvel = import_plyvel()
-        stand_in = tempfile.mkdtemp(prefix="minicaffe-")
-        self._open: list[Any] = []
-        weakref.finalize(self, _discard, self._open, stand_in, os.getpid())
         with self._reporting():
-            for file in self.path.iterdir():
-                if file.suffix in (".ldb", ".sst"):
-                    Path(stand_in, file.name).symlink_to(file)
-                elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST")):
-                    shutil.copyfile(file, Path(stand_in, file.name))
-            self._open.append(self._plyvel.DB(stand_in, paranoid_checks=True, max_open_files=16))
+            self._items = Reader(self.path).items
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             with reporting("read the LevelDB", self.path):
                 yield
-        except self._plyvel.Error as error:
-            raise CaffeError(
-                f"cannot read the LevelDB {quoted(self.path)}: {printable(str(error))}"
-            ) from None
+        except (Damaged, struct.error) as error:
+            message = f"cannot read the LevelDB {quoted(self.path)}: {printable(str(error))}"
+            raise CaffeError(message, help="copy or make it again") from None
 
     @contextmanager
     def _scanning(self) -> Iterator[Scan]:
-        options = {"fill_cache": False, "verify_checksums": True}
         with self._reporting():
-            yield lambda key, values: self._open[0].iterator(start=key, include_value=values, **options)
-
-
-def _discard(stores: list[Any], folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child must leave its parent's files alone
-        for store in stores:
-            store.close()
-        shutil.rmtree(folder, ignore_errors=True)
+            yield lambda key, values: self._items(key) if values else map(itemgetter(0), self._items(key))

@@ -20,6 +20,7 @@ import numpy as np
 
 from minicaffe.backends.ops import Shape
 from minicaffe.errors import CaffeError, printable, quoted
+from minicaffe.formats.hdf5 import import_h5py
 
 SMALL = 64 << 20  # bytes
 PIECE = 4 << 20
@@ -190,8 +191,7 @@ def _open_member(member: zipfile.ZipInfo, table: Table) -> Take:
 
 def hdf5_tables(path: Path) -> dict[str, Table]:
     """The datasets at every depth of the file, by their paths."""
-    import h5py
-
+    h5py = import_h5py()
     tables = {}
 
     def note(name: str, item: Any) -> None:
@@ -206,8 +206,7 @@ def hdf5_tables(path: Path) -> dict[str, Table]:
 
 
 def _open_dataset(table: Table) -> Take:
-    import h5py
-
+    h5py = import_h5py()
     path, name = table.path, table.name
 
     def from_chunks(rows: np.ndarray) -> np.ndarray:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from minicaffe.data.databases import import_plyvel
 from minicaffe.errors import CaffeError, printable, quoted
 from minicaffe.formats.paths import PARTIAL, reporting, sync_folder
 from minicaffe.proto.caffe_pb2 import Datum
@@ -83,15 +82,13 @@ def _lmdb(folder: Path, name: Path) -> Iterator[Commit]:
 
 @contextmanager
 def _leveldb(folder: Path, name: Path) -> Iterator[Commit]:
-    plyvel = import_plyvel()
+    from minicaffe.data.leveldb import Writer
 
     def commit(records: list[tuple[bytes, bytes]]) -> None:
-        with store.write_batch(sync=True) as batch:
-            for key, value in records:
-                batch.put(key, value)
+        with reporting("write", name):
+            writer.add(records)
 
-    try:
-        with plyvel.DB(str(folder), create_if_missing=True) as store:
-            yield commit
-    except plyvel.Error as error:
-        raise CaffeError(f"cannot write {quoted(name)}: {printable(str(error))}") from None
+    writer = Writer(folder)
+    yield commit
+    with reporting("write", name):
+        writer.finish()

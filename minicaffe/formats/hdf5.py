@@ -19,14 +19,23 @@ from minicaffe.formats.wire import Damaged, Truncated
 _BEST_COMPRESSION = 1100  # deflate reaches 1032 to 1
 
 
+def import_h5py() -> Any:
+    """From Python 3.15 on it is not installed with minicaffe, since it has no wheel there."""
+    try:
+        import h5py
+    except ModuleNotFoundError:
+        cure = "pip install h5py; if that wants a compiler, use conda's h5py, or Python 3.14 or earlier"
+        raise CaffeError("HDF5 files need the package h5py", help=cure) from None
+    return h5py
+
+
 @contextmanager
 def reading(path: PathLike, wanted: str) -> Iterator[dict[str, Any]]:
     """The groups and datasets of a file by their paths, for use inside `binary.opened`.
 
     Nothing outside the file is followed, and it cannot claim more values than it could hold.
     """
-    import h5py
-
+    h5py = import_h5py()
     try:
         with open(path, "rb") as stream, h5py.File(stream) as file:
             items: dict[str, Any] = {}
@@ -61,8 +70,7 @@ def array_of(dataset: Any) -> np.ndarray:
 @contextmanager
 def writing(file: BinaryIO) -> Iterator[Any]:
     """An HDF5 file that is built in memory, since the library does not recover from a full disk."""
-    import h5py
-
+    h5py = import_h5py()
     image = io.BytesIO()
     with h5py.File(image, "w") as root:
         yield root

@@ -19,6 +19,7 @@ from pathlib import Path, PureWindowsPath
 
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
+from minicaffe.formats.hdf5 import import_h5py
 from minicaffe.formats.locks import Lock
 from minicaffe.formats.paths import PARTIAL, PathLike, atomic_write, native, refuse_escapes, reporting, sync
 from minicaffe.formats.state import State, dump_state, read_generation
@@ -43,6 +44,8 @@ class Snapshots:
     def __init__(self, prefix: PathLike, hdf5: bool = False) -> None:
         self.prefix = os.fspath(prefix)
         self.hdf5 = hdf5
+        if hdf5:
+            import_h5py()  # now, and not when the first snapshot is due
         self.folder = Path(os.path.dirname(self.prefix))
         self._stem = os.path.basename(self.prefix)
         self._own: set[str] = set()  # the real paths of the states that this run may replace

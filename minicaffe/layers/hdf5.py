@@ -12,6 +12,7 @@ from minicaffe.data.lists import read_file_list
 from minicaffe.data.order import ROWS, Order, generator
 from minicaffe.data.tables import HDF5_MAGIC, Table, equal_rows, hdf5_tables
 from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
+from minicaffe.formats.hdf5 import import_h5py
 from minicaffe.formats.paths import atomic_write, reporting
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.data import Stored
@@ -120,8 +121,7 @@ class HDF5Output(Layer):
         return []
 
     def forward(self, run: Run, *bottoms: np.ndarray) -> tuple[list[np.ndarray], None]:
-        import h5py
-
+        h5py = import_h5py()
         arrays = {
             name: x.reshape(x.shape + (1,) * (4 - x.ndim)) for name, x in zip(("data", "label"), bottoms)
         }

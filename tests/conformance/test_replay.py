@@ -16,6 +16,4 @@ def test_no_case_has_gone_missing():
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
-    if name.startswith("data/leveldb"):
-        pytest.importorskip("plyvel")
     assert replay.replay(minicaffe, CASES[name])[1] == {}

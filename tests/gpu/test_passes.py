@@ -20,7 +20,7 @@ FLOAT = np.dtype(np.float32)
 
 
 # Compiling them all takes minutes: python tests/conformance/replay.py --gpu
-@pytest.mark.parametrize("name", [name for name in list(CASES)[::9] if "leveldb" not in name])
+@pytest.mark.parametrize("name", list(CASES)[::9])
 def test_recorded_case(name):
     minicaffe.set_mode_gpu()
     assert replay.replay(minicaffe, CASES[name])[1] == {}
