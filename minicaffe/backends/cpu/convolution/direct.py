@@ -5,6 +5,7 @@ Images are channels-last. Weights are groups x kernel... x inputs x outputs, in 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 
@@ -13,6 +14,7 @@ import numpy as np
 from minicaffe.backends.cpu.products.gemm import Matrices, multiply, pack
 from minicaffe.backends.cpu.products.sparse import WIDTH
 from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.strided import padded, zeros
 from minicaffe.backends.ops import Cache, Shape, Window
 
@@ -48,16 +50,15 @@ def forward(
     w: np.ndarray,
     window: Window,
     size: Shape,
-    cache: Cache,
+    cache: Cache | None,
     bias: np.ndarray | None,
     slope: float | None,
 ) -> np.ndarray:
     groups, rank = len(w), len(size)
-    if "direct" not in cache:
-        cache["direct"] = pack(Matrices(w, 1, rank + 1))
+    panels = cached(cache, "direct", lambda: pack(Matrices(w, 1, rank + 1)))
     y = memory.empty((len(x), *size, groups * w.shape[-1]), x.dtype)
     patches = Matrices(_padded_patches(x, window, size, groups), 1, rank + 1)
-    multiply(patches, cache["direct"], Matrices(by_group(y, groups), 1, rank + 1), bias, slope)
+    multiply(patches, panels, Matrices(by_group(y, groups), 1, rank + 1), bias, slope)
     return y
 
 
@@ -80,7 +81,7 @@ def _phases(
     return found
 
 
-def input_grad(dy: np.ndarray, w: np.ndarray, window: Window, size: Shape, cache: Cache) -> np.ndarray:
+def input_grad(dy: np.ndarray, w: np.ndarray, window: Window, size: Shape, cache: Cache | None) -> np.ndarray:
     groups, rank = len(w), len(size)
     axes = [_phases(*geometry) for geometry in zip(size, *window)]
     covered = all(len(phases) == min(s, n) for phases, s, n in zip(axes, window.stride, size))
@@ -96,14 +97,11 @@ def input_grad(dy: np.ndarray, w: np.ndarray, window: Window, size: Shape, cache
         inputs, taps, count, kernel, first = zip(*phase)
         name = ("direct input", *(part.start for part in taps))
         weights = Matrices(w[(slice(None), *taps)].swapaxes(-1, -2), 1, rank + 1)
-        if packs and name not in cache:
-            cache[name] = pack(weights)
+        right = cached(cache, name, functools.partial(pack, weights)) if packs else weights
         start = tuple(b + f for b, f in zip(before, first))
         patches = _patches(dy, start, kernel, (1,) * rank, step, count, groups)
         out = by_group(dx, groups)[(slice(None), slice(None), *inputs)]
-        multiply(
-            Matrices(patches, 1, rank + 1), cache[name] if packs else weights, Matrices(out, 1, rank + 1)
-        )
+        multiply(Matrices(patches, 1, rank + 1), right, Matrices(out, 1, rank + 1))
     return dx
 
 

@@ -12,6 +12,7 @@ from minicaffe.backends.cpu.convolution.toom_cook import LINE
 from minicaffe.backends.cpu.elementwise.pointwise import add_up
 from minicaffe.backends.cpu.products.tile import ROWS
 from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.simd import LANES
 from minicaffe.backends.cpu.runtime.strided import (
     channels_first,
@@ -88,14 +89,12 @@ def _unfold(x: np.ndarray, pad: Shape, size: Shape, s: int) -> np.ndarray:
     return padded(blocks.reshape(images, height * s, width * s, -1)[:, pad[0] :, pad[1] :], (0, 0), size)
 
 
-def _folded_weights(w: np.ndarray, s: int, cache: Cache) -> np.ndarray:
-    if "blocks" not in cache:
+def _folded_weights(w: np.ndarray, s: int, cache: Cache | None) -> np.ndarray:
+    def fold() -> np.ndarray:
         k, r = w.shape[1], -(-w.shape[1] // s)
-        cache["blocks"] = _fold(contiguous(w).reshape(1, k, k, -1), (0, 0), (r, r), s).reshape(
-            1, r, r, -1, w.shape[-1]
-        )
-    blocks: np.ndarray = cache["blocks"]
-    return blocks
+        return _fold(contiguous(w).reshape(1, k, k, -1), (0, 0), (r, r), s).reshape(1, r, r, -1, w.shape[-1])
+
+    return cached(cache, "blocks", fold)
 
 
 def _folded_size(size: Shape, window: Window) -> Shape:
@@ -121,15 +120,18 @@ def _own_weights(joined: np.ndarray, groups: int, sharers: int) -> np.ndarray:
     return np.einsum("gsosi->gsoi", split)
 
 
-def _joined(weights: np.ndarray, groups: int, cache: Cache) -> tuple[np.ndarray, int]:
+def _joined(weights: np.ndarray, groups: int, cache: Cache | None) -> tuple[np.ndarray, int]:
     outputs, inputs, *kernel = weights.shape
     if (sharers := _sharers(groups, inputs, outputs // groups, len(kernel))) == 1:
         return weights, groups
-    if "joined" not in cache:
-        cache["joined"] = zeros((outputs, sharers * inputs, *kernel), weights.dtype)
-        own = _own_weights(cache["joined"], groups, sharers)
+
+    def join() -> np.ndarray:
+        joined = zeros((outputs, sharers * inputs, *kernel), weights.dtype)
+        own = _own_weights(joined, groups, sharers)
         copy(own, contiguous(weights).reshape(own.shape))
-    return cache["joined"], groups // sharers
+        return joined
+
+    return cached(cache, "joined", join), groups // sharers
 
 
 def _is_depthwise(inputs: int, outputs: int, rank: int, groups: int) -> bool:
@@ -142,11 +144,8 @@ def _repeated(x: np.ndarray, copies: int) -> np.ndarray:
     return contiguous(spread).reshape(*x.shape[:-1], -1)
 
 
-def _depthwise_weights(weights: np.ndarray, cache: Cache) -> np.ndarray:
-    if "depthwise" not in cache:
-        cache["depthwise"] = contiguous(weights[:, 0].transpose(1, 2, 0))
-    taps: np.ndarray = cache["depthwise"]
-    return taps
+def _depthwise_weights(weights: np.ndarray, cache: Cache | None) -> np.ndarray:
+    return cached(cache, "depthwise", lambda: contiguous(weights[:, 0].transpose(1, 2, 0)))
 
 
 def forward(
@@ -154,10 +153,12 @@ def forward(
     weights: np.ndarray,
     window: Window,
     groups: int,
-    cache: Cache,
+    cache: Cache | None,
     bias: np.ndarray | None,
     slope: float | None,
+    exact: bool = False,
 ) -> np.ndarray:
+    """If it must be `exact`, as a sum of whole numbers or of zeros can be, Winograd's is not used."""
     weights, groups = _joined(weights, groups, cache)
     size, w, x = window.positions(x.shape[2:]), _by_group(weights, groups), channels_last(x)
     inputs, outputs = w.shape[-2:]
@@ -167,7 +168,7 @@ def forward(
         y = windows.weighted_sum(
             _repeated(x, outputs), _depthwise_weights(weights, cache), window, size, False, bias, slope
         )
-    elif m := choose_tile(len(x), size, window, inputs, outputs, groups):
+    elif not exact and (m := choose_tile(len(x), size, window, inputs, outputs, groups)):
         pad, s = window.pad, window.stride[0]
         if s > 1:
             x, w, pad = _fold(x, pad, _folded_size(size, window), s), _folded_weights(w, s, cache), (0, 0)
@@ -178,7 +179,7 @@ def forward(
 
 
 def input_grad(
-    dy: np.ndarray, weights: np.ndarray, size: Shape, window: Window, groups: int, cache: Cache
+    dy: np.ndarray, weights: np.ndarray, size: Shape, window: Window, groups: int, cache: Cache | None
 ) -> np.ndarray:
     weights, groups = _joined(weights, groups, cache)
     w, dy = _by_group(weights, groups), pixels(dy)

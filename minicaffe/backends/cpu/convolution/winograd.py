@@ -31,6 +31,7 @@ from minicaffe.backends.cpu.elementwise.pointwise import add_up
 from minicaffe.backends.cpu.products.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
 from minicaffe.backends.cpu.products.tile import ROWS
 from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.simd import LANES
 from minicaffe.backends.cpu.runtime.strided import contiguous, head, zeros
 from minicaffe.backends.ops import Cache, Shape
@@ -130,14 +131,14 @@ class _Tiling(NamedTuple):
         return planes
 
 
-def _transformed(w: np.ndarray, m: int, flip: bool, cache: Cache, name: str) -> Panels:
-    if (name, m) not in cache:
+def _transformed(w: np.ndarray, m: int, flip: bool, cache: Cache | None, name: str) -> Panels:
+    def transform() -> Panels:
         groups, r, _, inputs, _ = w.shape
         panels = pack(Matrices(w, 1, 3)).view.reshape(-1, r, r, inputs * LANES)
         u = _Tiling(m, r, 1).transform(WEIGHTS, panels, range(len(panels)), flip=flip)[0]
-        cache[name, m] = Panels(u.reshape(len(u), groups, -1, inputs, LANES).swapaxes(0, 1))
-    result: Panels = cache[name, m]
-    return result
+        return Panels(u.reshape(len(u), groups, -1, inputs, LANES).swapaxes(0, 1))
+
+    return cached(cache, (name, m), transform)
 
 
 def _fits_one_kernel(u: Panels) -> bool:
@@ -150,7 +151,7 @@ def forward(
     pad: Shape,
     size: Shape,
     m: int,
-    cache: Cache,
+    cache: Cache | None,
     bias: np.ndarray | None = None,
     slope: float | None = None,
     flip: bool = False,
@@ -176,7 +177,9 @@ def forward(
     return y
 
 
-def input_grad(dy: np.ndarray, w: np.ndarray, pad: Shape, size: Shape, m: int, cache: Cache) -> np.ndarray:
+def input_grad(
+    dy: np.ndarray, w: np.ndarray, pad: Shape, size: Shape, m: int, cache: Cache | None
+) -> np.ndarray:
     """A convolution of `dy` with the kernel turned round; or, if that takes far more tiles, the sum of
     B [(G w G') * (A dy A')] B' over the tiles of `dy`, for which a task must have whole images."""
     r, w = w.shape[1], w.swapaxes(-1, -2)

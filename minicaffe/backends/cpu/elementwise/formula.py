@@ -138,6 +138,13 @@ def _arranged(shape: Shape, order: Shape) -> np.ndarray:
     return flat.transpose(sorted(range(len(order)), key=order.__getitem__))
 
 
+def _is_transposed(x: np.ndarray) -> bool:
+    if x.flags.c_contiguous:
+        return False
+    steps = [abs(step) for step, n in zip(x.strides, x.shape) if n > 1]
+    return steps != sorted(steps, reverse=True)
+
+
 def evaluate(
     program: Program,
     inputs: Sequence[np.ndarray],
@@ -150,7 +157,7 @@ def evaluate(
     Given what NumPy made of the same, the result has the memory order of that, and its denormal numbers.
     """
     shape = np.broadcast(*inputs).shape
-    leaders = (x for x in inputs if x.shape == shape and not x.flags.c_contiguous and all(x.strides))
+    leaders = (x for x in inputs if x.shape == shape and all(x.strides) and _is_transposed(x))
     leader = next(leaders, None) if as_numpy is None else as_numpy
     order = tuple(range(len(shape))) if leader is None else memory.order_of(leader)
     inputs = list(inputs)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minicaffe.backends.cpu.products import sparse
-from minicaffe.backends.cpu.products.gemm import BLOCK_FLOATS, Matrices, even, pack
+from minicaffe.backends.cpu.products.gemm import Matrices, even, pack
+from minicaffe.backends.cpu.products.gemm_kernel import BLOCK_FLOATS
 from minicaffe.backends.cpu.products.tile import ROWS, UNROLL, tile
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel

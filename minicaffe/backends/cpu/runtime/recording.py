@@ -9,13 +9,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
 from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.ops import Cache
 
+T = TypeVar("T")
 PAGE = 256  # integers; more than any kernel's arguments take
 
 
@@ -130,3 +132,13 @@ def derive(function: Callable[..., Any], *arguments: Any) -> Any:
     else:
         tape.note(_refill, *kept, function, *arguments)
     return kept if several else kept[0]
+
+
+def cached(cache: Cache | None, name: Hashable, make: Callable[[], T]) -> T:
+    """Something made from weights alone. They come with a `cache` if they are standing still."""
+    if cache is None:
+        return make()
+    if name not in cache:
+        cache[name] = make()
+    result: T = cache[name]
+    return result

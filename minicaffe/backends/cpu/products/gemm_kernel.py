@@ -1,0 +1,247 @@
+"""The kernel of the matrix product C = A B, where A is m x k and B is k x n.
+
+A task is one block of C. It walks along k a block at a time: it finds that block of A and of B, copying
+them only where they would be slow to read in place, and multiplies them a register tile at a time.
+Blocks are passed round as tuples of pointers and tables of offsets:
+
+    result  (c, each row's offset, height, width)
+    left    (a, each row's offset, each term's offset, depth)
+    right   (the first panel of LANES columns, the step to the next)
+    finish  (bias, whether to add it, whether to add what c holds, a ReLU's slope or 1)
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minicaffe.backends.cpu.products import sparse
+from minicaffe.backends.cpu.products.tile import ROWS, tile
+from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
+from minicaffe.backends.cpu.runtime.simd import LANES, at, move, prefetch, table
+from minicaffe.backends.cpu.runtime.strided import copy_block, offsets
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
+
+STRIP = 2 * ROWS  # the width in which a transposed A is copied
+MOST_ROWS, MOST_DEPTH, MOST_COLUMNS = 384, 1024, 1024  # in one block
+ROW_TABLE = MOST_ROWS + ROWS
+BLOCK_FLOATS = 1 << 16  # of B, which stays in the second-level cache
+
+# A thread's workspace starts with its copy of B's block. These are the offsets of the rest.
+A_COPY = 5 * BLOCK_FLOATS // 2
+PARTIAL_SUMS = 6 * BLOCK_FLOATS
+MASKS = 7 * BLOCK_FLOATS
+
+NEVER, IN_PLACE, BY_COPY = range(3)  # how zeros in A can be skipped
+A_BATCH, A_ROWS, A_DEPTH, B_BATCH, B_DEPTH, B_COLUMNS, C_BATCH, C_ROWS = map(np.int64, range(8))  # in `axes`
+
+
+class Blocking(NamedTuple):
+    """How one product is cut up."""
+
+    m: int
+    n: int
+    k: int
+    batches: int
+    block_m: int
+    block_n: int
+    block_k: int
+    part_k: int  # terms in each of the partial results that are added up afterwards
+    panel_step: int  # 0 unless B is packed
+    copies_a: int  # whether A is transposed, and too wide to read where it lies
+    by_rows: int  # whether consecutive tasks share rows, and not columns
+    skips: int
+    a_runs: int  # whether each block of A is one run of memory, which the next block's continues
+    b_runs: int  # the same for B; or, if it is packed, whether it will not be in the cache
+
+
+@subroutine
+def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: Any, width: int) -> None:
+    """Copy a block into strips that are `pitch` columns wide, with a spare row after each."""
+    steps, whole = table(MOST_DEPTH), table(MOST_COLUMNS)
+    for k in range(depth):
+        steps[k] = k * pitch
+    for j in range(0, width, pitch):
+        whole[j] = j + pitch <= width
+        for i in range(1, min(pitch, width - j)):
+            whole[j] &= columns[j + i] == columns[j] + i
+        if not whole[j]:
+            copy_block(
+                at(to, j * (depth + 1)), steps, source, rows, depth, at(columns, j), min(pitch, width - j)
+            )
+    for near in range(0, depth, 8):  # a few rows at a time, each from end to end
+        for j in range(0, width, pitch):
+            if whole[j]:
+                strip, start = at(to, j * (depth + 1)), at(source, columns[j])
+                for k in range(near, min(depth, near + 8)):
+                    if pitch == LANES:
+                        move(at(strip, k * LANES), at(start, rows[k]), LANES)
+                    else:
+                        move(at(strip, k * STRIP), at(start, rows[k]), STRIP)
+
+
+@subroutine
+def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: int) -> None:
+    """One block of the product, from column `first` on. Meanwhile it fetches what is `coming`.
+
+    coming: (the next A, its size, the next B, its size for each panel, the step from panel to panel)
+    """
+    (c, c_rows, height, width), (a, a_rows, depths, depth), (panels, step) = result, left, right
+    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size, b_step) = finish, coming
+    down, across = (height + ROWS - 1) // ROWS, (width + LANES - 1) // LANES
+    a_each, b_each = (a_size // (down * across) + 15) & -16, (b_size // down + 15) & -16
+    for i in range(0, height, ROWS):
+        for j in range(first, width, LANES):
+            for line in range(0, a_each, 16):
+                prefetch(a_next, line, 16)
+            for line in range(0, b_each, 16):
+                prefetch(b_next, j // LANES * b_step + i // ROWS * b_each + line, 16)
+            a_next = at(a_next, a_each)
+            tile(
+                (at(c, j), at(c_rows, i), width - j),
+                (a, at(a_rows, i), depths, depth),
+                (at(panels, j // LANES * step), LANES),
+                (at(bias, j), biased, adds, slope),
+                (),
+            )
+
+
+@subroutine
+def _sparse(result: Any, left: Any, right: Any, finish: Any, coming: Any, room: Any) -> None:
+    """The same, for the block's whole strips. Each row of `left` must be consecutive in memory."""
+    (c, c_rows, height, width), (a, a_rows, _, depth), (panels, step) = result, left, right
+    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size, b_step) = finish, coming
+    strips, turns = width // sparse.WIDTH, height * ((depth + sparse.CHUNK - 1) // sparse.CHUNK)
+    a_each, b_each, (masks, partial) = a_size // (strips * turns), b_size // turns, room
+    sparse.mark(masks, a, a_rows, height, depth)
+    for strip in range(strips):
+        j, b = strip * sparse.WIDTH, at(b_next, 4 * strip * b_step)
+        b_runs = b, b_each, at(b, b_step), b_each, at(b, 2 * b_step), b_each, at(b, 3 * b_step), b_each
+        sparse.strip(
+            (at(c, j), c_rows, height, partial),
+            (a, a_rows, masks, depth),
+            (at(panels, j // LANES * step), step),
+            (at(bias, j), biased, adds, slope),
+            (at(a_next, strip * turns * a_each), a_each) + b_runs,
+        )
+
+
+@inlined
+def _locate_task(task: int, cut: Any) -> tuple[int, int, int, int]:
+    """Its partial result, its matrix in the batch, and its block's first row and column."""
+    down, across = (cut.m + cut.block_m - 1) // cut.block_m, (cut.n + cut.block_n - 1) // cut.block_n
+    part, rest = divmod(task, down * across * cut.batches)
+    row_block, rest = divmod(rest, across * cut.batches) if cut.by_rows else (rest % down, rest // down)
+    return part, rest // across, row_block * cut.block_m, rest % across * cut.block_n
+
+
+@inlined
+def _offset(axes: Any, axis: int, position: int) -> int:
+    found = table(1)
+    offsets(found, axes, axis, position, np.int64(1))
+    return found[0]
+
+
+@inlined
+def _row_offsets(rows: Any, axes: Any, axis: int, first: int, height: int) -> None:
+    offsets(rows, axes, axis, first, height)
+    for i in range(height, height + ROWS):  # a tile that hangs over the edge repeats the last row
+        rows[i] = rows[height - 1]
+
+
+@inlined
+def _copy_as_rows(to: Any, to_rows: Any, left: Any, height: int) -> None:
+    """Copy a block of A so that each row is consecutive, as skipping zeros needs."""
+    a, a_rows, depths, depth = left
+    for i in range(height + ROWS):
+        to_rows[i] = min(i, height - 1) * (depth + 16)
+    copy_block(to, to_rows, a, a_rows, height, depths, depth)
+
+
+@inlined
+def _copy_as_strips(to: Any, to_rows: Any, left: Any, height: int) -> None:
+    """Copy a block of a transposed A into strips of STRIP rows, which are still transposed."""
+    a, a_rows, depths, depth = left
+    _gather(to, np.int64(STRIP), a, depths, depth, a_rows, height)
+    for i in range(height + ROWS):
+        row = min(i, height - 1)
+        to_rows[i] = (row - row % STRIP) * (depth + 1) + row % STRIP
+
+
+@inlined
+def _next_right(b: Any, right: Any, axes: Any, cut: Any, block: Any, near: int, depth: int) -> Any:
+    """What to fetch of the next block of B: its start, its size for each panel, and the panels' step."""
+    batch, row, column, height, width = block
+    size = cut.b_runs * depth * LANES
+    if not cut.panel_step:
+        return at(b, _offset(axes, B_BATCH, batch) + (near + depth) * cut.n), size, depth * LANES
+    # Of the row blocks that share the panels, only one fetches the next.
+    if near + depth < cut.k:
+        return at(right[0], depth * LANES), size * (row == 0), cut.panel_step
+    later_batches, next_column = divmod(column + width, cut.n)
+    start = _offset(axes, B_BATCH, batch + later_batches) + next_column // LANES * cut.panel_step
+    return at(b, start), size * (row + height == cut.m), cut.panel_step
+
+
+@kernel
+def multiply_blocks(
+    queue: int, a: Any, b: Any, c: Any, bias: Any, axes: Any, blocking: Any, slope: float, add: bool
+) -> None:
+    cut = Blocking(*blocking)
+    a_rows, c_rows, copy_rows = table(ROW_TABLE), table(ROW_TABLE), table(ROW_TABLE)
+    a_depths, b_depths, b_columns = table(MOST_DEPTH), table(MOST_DEPTH), table(MOST_COLUMNS)
+    row_depths, strip_depths = table(MOST_DEPTH), table(MOST_DEPTH)  # in the two kinds of copy
+    for i in range(cut.block_k if cut.copies_a or cut.skips else 0):
+        row_depths[i], strip_depths[i] = i, i * STRIP
+    b_copy, a_copy = workspace(queue, a), at(workspace(queue, a), A_COPY)
+    sparse_room = at(workspace(queue, axes), MASKS), at(b_copy, PARTIAL_SUMS)
+
+    for task in claim(queue):
+        part, batch, row, column = _locate_task(task, cut)
+        height, width = min(cut.block_m, cut.m - row), min(cut.block_n, cut.n - column)
+        _row_offsets(a_rows, axes, A_ROWS, row, height)
+        _row_offsets(c_rows, axes, C_ROWS, row, height)
+        if not cut.panel_step:
+            offsets(b_columns, axes, B_COLUMNS, column, width)
+        a_matrix, b_matrix = at(a, _offset(axes, A_BATCH, batch)), at(b, _offset(axes, B_BATCH, batch))
+        c_matrix = at(c, _offset(axes, C_BATCH, batch) + part * cut.batches * cut.m * cut.n)
+        result = at(c_matrix, column), c_rows, height, width
+
+        first, last = part * cut.part_k, min(cut.k, (part + 1) * cut.part_k)
+        for near in range(first, last, cut.block_k):
+            depth = min(cut.block_k, last - near)
+            offsets(a_depths, axes, A_DEPTH, near, depth)
+            left = a_matrix, a_rows, a_depths, depth
+            skipping = 0  # the columns for which zeros are skipped
+            if cut.skips and height >= sparse.FEWEST_ROWS and width >= sparse.WIDTH:
+                skipping = sparse.pays(a_matrix, a_rows, height, a_depths, depth) * (
+                    width - width % sparse.WIDTH
+                )
+            if skipping and cut.skips == IN_PLACE:
+                left = at(a_matrix, near), a_rows, row_depths, depth
+            elif skipping:
+                _copy_as_rows(a_copy, copy_rows, left, height)
+                left = a_copy, copy_rows, row_depths, depth
+            elif cut.copies_a:
+                _copy_as_strips(a_copy, copy_rows, left, height)
+                left = a_copy, copy_rows, strip_depths, depth
+
+            if cut.panel_step:
+                right = at(b_matrix, column // LANES * cut.panel_step + near * LANES), cut.panel_step
+            else:
+                offsets(b_depths, axes, B_DEPTH, near, depth)
+                _gather(b_copy, np.int64(LANES), b_matrix, b_depths, depth, b_columns, width)
+                right = b_copy, (depth + 1) * LANES
+
+            is_first, is_last = near == first, near + depth == cut.k
+            biased = is_first and len(bias) > 0
+            finish = at(bias, batch * cut.n + column), biased, add or not is_first, slope if is_last else 1.0
+            a_size = cut.a_runs * height * depth
+            coming = (at(a_matrix, a_rows[0] + a_depths[0] + a_size), a_size) + _next_right(
+                b, right, axes, cut, (batch, row, column, height, width), near, depth
+            )
+            if skipping:
+                _sparse(result, left, right, finish, coming, sparse_room)
+            if skipping < width:
+                _dense(result, left, right, finish, coming, skipping)
