@@ -32,6 +32,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "draw": (),
     "predict": (),
     "export": (),
+    "optimize": (),
 
     # Data
     "convert-imageset": (),
@@ -43,6 +44,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     # Files
     "upgrade": ("upgrade_net_proto_text", "upgrade_net_proto_binary", "upgrade_solver_proto_text"),
     "import-mxnet": (),
+    "import-onnx": (),
 
 }  # fmt: skip
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 
+from minicaffe.cli import _converting
 from minicaffe.convert.mxnet import import_mxnet
-from minicaffe.errors import printable, quoted
+from minicaffe.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,15 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = (
         "the input's shape, which MXNet's files lack; repeat it for several inputs, in order or as INPUT=N,C"
     )
-    parser.add_argument("--shape", type=_shape, action="append", required=True, metavar="N,C,H,W", help=what)
-    what = "write NAME.prototxt and NAME.caffemodel"
-    parser.add_argument("-o", "--output", "--out", required=True, metavar="NAME", help=what)
+    parser.add_argument(
+        "--shape", type=_converting.shape, action="append", required=True, metavar="N,C,H,W", help=what
+    )
+    _converting.add_output_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    stem = args.output.removesuffix(".prototxt").removesuffix(".caffemodel")
-    if os.path.isdir(stem) and stem.endswith(("/", ".")):
-        stem = os.path.join(stem, os.path.basename(args.symbol).removesuffix(".json").removesuffix("-symbol"))
+    stem = _converting.stem(
+        args.output, os.path.basename(args.symbol).removesuffix(".json").removesuffix("-symbol")
+    )
     model = import_mxnet(args.symbol, args.params, args.shape, os.path.basename(stem))
     print(f"Wrote {printable(' and '.join(model.save(stem)))}")
     print(f"Outputs: {printable(', '.join(model.outputs))}")
@@ -37,11 +38,3 @@ def run(args: argparse.Namespace) -> None:
         print("The net takes its input as it did in MXNet: for images, that is usually RGB, not Caffe's BGR.")
     else:
         print("No .params file was given, so there are no weights: the net is ready to be trained.")
-
-
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    parts = re.split(r"\s*[,x]\s*", sizes.strip("()[] "))
-    if not all(part.isdecimal() and 0 < int(part) < 1 << 31 for part in parts):
-        raise argparse.ArgumentTypeError(f"must be sizes above 0 such as 1,3,224,224, got {quoted(text)}")
-    return name, tuple(map(int, parts))

@@ -133,14 +133,7 @@ class Draft:
         The outputs take `names`, if they are given.
         """
         self.steps = needed(self.steps, heads)
-        reads = Counter(bottom for step in self.steps for bottom in step.bottoms)
-        outputs = [
-            self._copy(head) if reads[head] or heads.count(head) > 1 or head.made_by("Input") else head
-            for head in heads
-        ]
-        for output, name in zip(outputs, names):
-            output.name, output.internal = name, False
-        self.silence(outputs)
+        outputs = self.expose(heads, names)
         shared = self._run_in_place(outputs)
         for step in self.steps:
             step.spec.bottom[:] = [shared.get(value, value).name for value in step.bottoms]
@@ -148,11 +141,19 @@ class Draft:
         steps = sorted(self.steps, key=lambda step: step.spec.type != "Input")
         return steps, [shared.get(value, value).name for value in outputs]
 
-    def silence(self, outputs: Collection[Value]) -> None:
-        """Read the other tops that no layer reads, which would be outputs too."""
+    def expose(self, heads: list[Value], names: Sequence[str]) -> list[Value]:
+        """Make `heads`, or copies of them, the only tops that no layer reads."""
         read = {bottom for step in self.steps for bottom in step.bottoms}
+        outputs = [
+            self._copy(head) if head in read or heads.count(head) > 1 or head.made_by("Input") else head
+            for head in heads
+        ]
+        for output, name in zip(outputs, names):
+            output.name, output.internal = name, False
+        read |= set(heads)
         if unread := [top for s in self.steps for top in s.tops if top not in read and top not in outputs]:
             self.steps.append(Step(LayerParameter(name=self.unique("silence"), type="Silence"), unread, []))
+        return outputs
 
     def _copy(self, head: Value) -> Value:
         """Caffe's outputs are the blobs that no layer reads."""

@@ -1,0 +1,39 @@
+"""Running a model in ONNX Runtime."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from minicaffe.backends import thread_count
+from minicaffe.convert.comparing import Arrays
+from minicaffe.errors import CaffeError, printable
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def require(command: str, *modules: str) -> None:
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            raise CaffeError(f"{command} needs the package {module}", help='pip install "minicaffe[onnx]"')
+
+
+def run(model: onnx.ModelProto | Path, samples: list[Arrays], threads: int = 0) -> Iterator[Arrays]:
+    """Every output, for each of `samples`."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or thread_count()
+    options.enable_cpu_mem_arena = False  # it would keep a second copy of every blob
+    options.log_severity_level = 4  # its errors come as exceptions too
+    try:
+        source = str(model) if isinstance(model, Path) else model.SerializeToString()
+        session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        names = [output.name for output in session.get_outputs()]
+        for inputs in samples:
+            yield dict(zip(names, session.run(names, inputs)))
+    except Exception as error:  # its exceptions have no common base; their text names the layer
+        raise CaffeError(f"ONNX Runtime cannot run the model: {printable(str(error))}") from None
