@@ -52,9 +52,11 @@ CASES = {
                {"w": (4, 3, 3, 3), "b": (3,)}),
     "deconv_grows": ("y = ConvTranspose <strides = [2, 2], output_padding = [1, 0], group = 2> (x, w, b)",
                      {"w": (4, 3, 2, 2), "b": (6,)}),
-    "deconv_same": ('y = ConvTranspose <strides = [2, 2], auto_pad = "SAME_UPPER"> (x, w)', {"w": (4, 3, 3, 3)}),
+    "deconv_same": ('y = ConvTranspose <strides = [2, 2], auto_pad = "SAME_UPPER"> (x, w)',
+                    {"w": (4, 3, 3, 3)}),
     "gemm": ("t = Flatten (x) y = Gemm <transB = 1> (t, w, b)", {"w": (5, 168), "b": (5,)}, "InnerProduct"),
-    "gemm_scaled": ("t = Flatten (x) y = Gemm <alpha = 2.0, beta = 3.0> (t, w, b)", {"w": (168, 5), "b": (1,)}),
+    "gemm_scaled": ("t = Flatten (x) y = Gemm <alpha = 2.0, beta = 3.0> (t, w, b)",
+                    {"w": (168, 5), "b": (1,)}),
     "matmul_and_bias": ("t = MatMul (x, w) y = Add (b, t)", {"w": (6, 5), "b": (5,)}, "InnerProduct"),
     "matmul_of_two": ("t = Transpose <perm = [0, 1, 3, 2]> (x) y = MatMul (x, t)", {}),
     "max_floor": (f"y = MaxPool <{POOL}, pads = [1, 1, 1, 1]> (x)", {}, "Pooling"),
@@ -97,7 +99,8 @@ CASES = {
                       "Convolution ReLU Concat"),
     "shuffle": (ints(a=[0, 2, 2, 7, 6], z=[0, -1, 7, 6]) + "t = Reshape (x, a) "
                 "u = Transpose <perm = [0, 2, 1, 3, 4]> (t) y = Reshape (u, z)", {}, "ShuffleChannel"),
-    "yolo_head": (ints(s=[0, 2, 2, 7, 6]) + "t = Reshape (x, s) y = Transpose <perm = [0, 1, 3, 4, 2]> (t)", {}),
+    "yolo_head": (ints(s=[0, 2, 2, 7, 6]) + "t = Reshape (x, s) y = Transpose <perm = [0, 1, 3, 4, 2]> (t)",
+                  {}),
     "reversed_axes": ("y = Transpose <perm = [0, 3, 2, 1]> (x)", {}, "Permute"),
     "batch_moves": ("y = Transpose <perm = [2, 0, 3, 1]> (x)", {}),
     "pixel_shuffle": ('y = DepthToSpace <blocksize = 2, mode = "CRD"> (x)', {}, "Deconvolution"),
@@ -116,11 +119,12 @@ CASES = {
     "flip": (ints(a=[-2], z=[-99], k=[3], s=[-2]) + "y = Slice (x, a, z, k, s)", {}),
     "gather": (ints(i=[3, 0, 1, -3]) + "y = Gather <axis = 1> (x, i)", {}),
     "split": (ints(s=[1, 2, 1]) + "a, b, c = Split <axis = 1> (x, s) y = Add (a, c)", {}),
-    "shape_arithmetic": (ints(m=[-1], o=[1], k=[1, 1, 2, 1]) + "s = Shape <end = 2> (x) c = Concat <axis = 0> (s, m) "
-                         "t = Reshape (x, c) u = Unsqueeze (t, o) y = Tile (u, k)", {}),
+    "shape_arithmetic": (ints(m=[-1], o=[1], k=[1, 1, 2, 1]) + "s = Shape <end = 2> (x) "
+                         "c = Concat <axis = 0> (s, m) t = Reshape (x, c) u = Unsqueeze (t, o) "
+                         "y = Tile (u, k)", {}),
     "expand": (ints(s=[2, 4, 3, 5]) + "p = GlobalMaxPool (x) y = Expand (p, s)", {}),
-    "constant_branch": ("n = Size (x) k = Cast <to = 9> (n) y = If <then_branch = a () => (float[] r) { r = Relu (x) "
-                        "}, else_branch = b () => (float[] s) { s = Sin (x) }> (k)", {}, "ReLU"),
+    "constant_branch": ("n = Size (x) k = Cast <to = 9> (n) y = If <then_branch = a () => (float[] r) "
+                        "{ r = Relu (x) }, else_branch = b () => (float[] s) { s = Sin (x) }> (k)", {}, "ReLU"),
     "identity": ("y = Identity (x)", {}, "Split"),
 }
 # fmt: on
