@@ -123,7 +123,8 @@ CASES = {
                          "c = Concat <axis = 0> (s, m) t = Reshape (x, c) u = Unsqueeze (t, o) "
                          "y = Tile (u, k)", {}),
     "expand": (ints(s=[2, 4, 3, 5]) + "p = GlobalMaxPool (x) y = Expand (p, s)", {}),
-    "constant_branch": ("n = Size (x) k = Cast <to = 9> (n) y = If <then_branch = a () => (float[] r) "
+    "constant_branch": ("n = Size (x) k = Cast <to = 9> (n) "
+                        "y = If <then_branch = a () => (float[] r) "
                         "{ r = Relu (x) }, else_branch = b () => (float[] s) { s = Sin (x) }> (k)", {}, "ReLU"),
     "identity": ("y = Identity (x)", {}, "Split"),
 }
