@@ -125,7 +125,8 @@ CASES = {
     "expand": (ints(s=[2, 4, 3, 5]) + "p = GlobalMaxPool (x) y = Expand (p, s)", {}),
     "constant_branch": ("n = Size (x) k = Cast <to = 9> (n) "
                         "y = If <then_branch = a () => (float[] r) "
-                        "{ r = Relu (x) }, else_branch = b () => (float[] s) { s = Sin (x) }> (k)", {}, "ReLU"),
+                        "{ r = Relu (x) }, else_branch = b () => (float[] s) { s = Sin (x) }> (k)",
+                        {}, "ReLU"),
     "identity": ("y = Identity (x)", {}, "Split"),
 }
 # fmt: on
