@@ -19,7 +19,8 @@ _LEGACY_SHAPE = (1, 2, 3, 4)
 _DATA, _DIFF, _SHAPE, _DOUBLE_DATA, _DOUBLE_DIFF = 5, 6, 7, 8, 9
 _UNPACKED = {_DATA: wire.FIXED32, _DIFF: wire.FIXED32, _DOUBLE_DATA: wire.FIXED64, _DOUBLE_DIFF: wire.FIXED64}
 _RAW_TYPE, _RAW_DATA = 10, 12  # NVIDIA's and OpenCV's, for half precision
-_RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2", 3: "<i4", 4: "<u4"}
+_FLOAT16 = 2
+_RAW_TYPES = {0: "<f8", 1: "<f4", _FLOAT16: "<f2", 3: "<i4", 4: "<u4"}
 
 
 def read_blob(path: PathLike) -> np.ndarray:
@@ -111,3 +112,10 @@ def encode(data: np.ndarray, diff: np.ndarray | None = None, legacy: bool = Fals
         ]
     shape = wire.nested(_SHAPE, [BlobShape(dim=data.shape).SerializeToString()]) if data.ndim else []
     return shape + values if double else values + shape
+
+
+def encode_half(data: np.ndarray) -> list[wire.Piece]:
+    """The same in half precision, in the fields that NVIDIA's fork and OpenCV add."""
+    shape = wire.nested(_SHAPE, [BlobShape(dim=data.shape).SerializeToString()])
+    kind = wire.varint(_RAW_TYPE << 3 | wire.VARINT) + wire.varint(_FLOAT16)
+    return [*shape, kind, *wire.nested(_RAW_DATA, [data.astype(_RAW_TYPES[_FLOAT16]).tobytes()])]
