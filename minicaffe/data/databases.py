@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
+import os
 import struct
-import subprocess
-import sys
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,13 +14,15 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from minicaffe.data.lmdb_file import Tree
 from minicaffe.data.order import MIXED_RUNS
 from minicaffe.errors import CaffeError, MissingData, printable, quoted
 from minicaffe.formats.paths import reporting
-from minicaffe.formats.wire import Damaged
+from minicaffe.formats.wire import Damaged, Truncated
 
 READ_AHEAD = 1 << 20  # bytes
 MOST_MARKS = 1 << 16  # keys kept for finding a record by its number
+_AGAIN = "copy or make it again"
 
 # From the first key that is not below the one given: the keys, or with `True` the (key, value) pairs.
 Scan = Callable[[bytes, bool], Iterator[Any]]
@@ -143,44 +144,23 @@ class Database(ABC):
 
 
 class Lmdb(Database):
-    """It is open only while records are copied out. That bounds the pages that stay mapped, and lets other
-    layers and the user's own code open it too, which py-lmdb allows to one of them at a time."""
-
-    _turn = threading.Lock()
+    """It is mapped only while records are copied out, which bounds the pages that stay in memory."""
 
     @contextmanager
     def _scanning(self) -> Iterator[Scan]:
-        import lmdb
-
         try:
-            with self._turn, lmdb.open(str(self.path), readonly=True, lock=False) as store:
-                self._refuse_truncated(store)
-                with store.begin() as transaction:
-                    cursor: Any = transaction.cursor()
-                    yield (
-                        lambda key, values: (
-                            cursor.iternext(values=values) if cursor.set_range(key) else iter(())
-                        )
-                    )
-        except lmdb.Error as error:
-            cure = "close your own lmdb.Environment first" if "already open" in str(error) else None
-            raise CaffeError(
-                f"cannot read the LMDB {quoted(self.path)}: {printable(str(error))}", help=cure
-            ) from None
-
-    def _refuse_truncated(self, store: Any) -> None:
-        """Touching a mapped page that the file lacks would kill the process."""
-        claimed = (store.info()["last_pgno"] + 1) * store.stat()["psize"]
-        if (self.path / "data.mdb").stat().st_size < claimed and not self._survives_reading:
-            raise CaffeError(f"the LMDB {quoted(self.path)} is cut short", help="copy or make it again")
-
-    @cached_property
-    def _survives_reading(self) -> bool:
-        """After deletions, a sound file may lack its last pages too. Another process takes the risk."""
-        script = "import lmdb, sys; all(lmdb.open(sys.argv[1], readonly=True, lock=False).begin().cursor())"
-        whole = (self.path / "data.mdb").stat().st_size % 4096 == 0
-        command = [sys.executable, "-P", "-c", script, str(self.path)]
-        return whole and subprocess.run(command, capture_output=True).returncode == 0
+            with (
+                reporting("read the LMDB", self.path),
+                open(self.path / "data.mdb", "rb", buffering=0) as file,
+            ):
+                if not os.fstat(file.fileno()).st_size:
+                    raise Truncated
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                    yield Tree(content).scan
+        except (Truncated, struct.error):
+            raise CaffeError(f"the LMDB {quoted(self.path)} is cut short", help=_AGAIN) from None
+        except Damaged as error:
+            raise CaffeError(f"cannot read the LMDB {quoted(self.path)}: {error}", help=_AGAIN) from None
 
 
 class LevelDb(Database):
@@ -200,7 +180,7 @@ class LevelDb(Database):
                 yield
         except (Damaged, struct.error) as error:
             message = f"cannot read the LevelDB {quoted(self.path)}: {printable(str(error))}"
-            raise CaffeError(message, help="copy or make it again") from None
+            raise CaffeError(message, help=_AGAIN) from None
 
     @contextmanager
     def _scanning(self) -> Iterator[Scan]:
