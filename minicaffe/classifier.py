@@ -63,6 +63,7 @@ class Classifier(ImageModel):
 
     def predict(self, inputs: Iterable[np.ndarray], oversample: bool = True) -> np.ndarray:
         """N x classes scores: the mean over ten crops, or without `oversample` those of the centre one."""
+        io.refuse_one_image(inputs)
         size, crop = tuple(self.image_dims), tuple(self.crop_dims)
         tens = (io.oversample([io.resize_image(image, size)], crop) for image in inputs)
         if not oversample:

@@ -10,10 +10,10 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minicaffe.data import datums, images
-from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
+from minicaffe.data import datums, decoding, images
+from minicaffe.errors import CaffeError, did_you_mean, printable, quoted, shape_text
 from minicaffe.formats.blobs import array_to_blob, blob_to_array
-from minicaffe.formats.paths import PathLike
+from minicaffe.formats.paths import AnyPath
 from minicaffe.proto import caffe_pb2
 
 
@@ -50,22 +50,37 @@ def datum_to_array(datum: caffe_pb2.Datum) -> np.ndarray:
     return values.astype(np.uint8 if values.dtype == np.uint8 else np.float64)
 
 
-def load_image(filename: PathLike | BinaryIO, color: bool = True) -> np.ndarray:
-    """An H x W x 3 float32 RGB image in [0, 1], or H x W x 1 without `color`."""
-    from PIL import Image
+def load_image(filename: AnyPath | BinaryIO, color: bool = True) -> np.ndarray:
+    """A file or a URL as an H x W x 3 float32 RGB image in [0, 1], or H x W x 1 without `color`.
 
-    pixels = (
-        images.load(Path(filename))
-        if isinstance(filename, str | os.PathLike)
-        else images.decode(filename.read())
-    )
-    image = pixels[::-1].transpose(1, 2, 0) / np.float32(255)
-    with Image.open(filename) as file:
-        if file.mode.startswith("I;16"):  # the data layers keep 8 bits of these, and pycaffe all 16
-            image = np.repeat(np.asarray(file)[..., None] / np.float32(65535), 3, axis=2)
-    return (
-        np.ascontiguousarray(image) if color else image @ np.array([[0.2125], [0.7154], [0.0721]], np.float32)
-    )
+    As in pycaffe, it keeps all of a deep image's bits, and is not turned by EXIF.
+    """
+    source = os.fsdecode(filename) if isinstance(filename, str | bytes | os.PathLike) else filename
+    with images.naming(getattr(source, "name", source)):
+        image = decoding.decode_floats(_content(source) if isinstance(source, str) else source.read())
+    if image.shape[2] == 1:
+        return image.repeat(3, axis=2) if color else image
+    return np.ascontiguousarray(image) if color else image @ np.array([[0.2125], [0.7154], [0.0721]], "f")
+
+
+def _content(name: str) -> bytes:
+    if not name.startswith(("http://", "https://", "ftp://", "file://")):
+        return Path(name).read_bytes()
+    import http.client
+    import urllib.request  # slow to import
+
+    try:
+        with urllib.request.urlopen(name, timeout=60) as response:
+            return bytes(response.read())
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise CaffeError(f"cannot fetch the URL: {printable(str(error))}") from None
+
+
+def refuse_one_image(images: object) -> None:
+    """Raise if `images` is a lone H x W x K image, whose rows would be taken for images."""
+    if isinstance(images, np.ndarray) and images.ndim < 4 and images.dtype != object:
+        message = f"this is one image of {shape_text(images.shape)}, where a list of images is wanted"
+        raise CaffeError(message, help="write [image]")
 
 
 def resize_image(im: np.ndarray, new_dims: Sequence[int], interp_order: int = 1) -> np.ndarray:
@@ -110,6 +125,7 @@ def _resampling(old: int, new: int, order: int, is_picture: bool) -> np.ndarray:
 
 def oversample(images: Iterable[np.ndarray], crop_dims: Sequence[int]) -> np.ndarray:
     """Ten crops of each H x W x K image: the four corners and the centre, then those five mirrored."""
+    refuse_one_image(images)
     height, width = map(int, crop_dims)
     crops = []
     for image in images:

@@ -13,7 +13,6 @@ import numpy as np
 
 from minicaffe.data import images
 from minicaffe.errors import CaffeError, MissingData, Position, quoted
-from minicaffe.formats.binary import is_binary
 from minicaffe.formats.paths import native, read_text, refuse_escapes, refuse_other_encodings
 
 _LABELLED = re.compile(r"(.*?\S)\s+([+-]?\d{1,9})(?:\.0*)?(?:\s+#.*)?")
@@ -139,9 +138,6 @@ class ImageList:
 
 def read_file_list(path: Path, folder: Path) -> list[Path]:
     """The files that an HDF5Data layer's source names: one a line, or several with spaces between."""
-    if path.suffix.lower() in (".h5", ".hdf5", ".hdf") and is_binary(path):
-        cure = "give a text file with that file's path on a line"
-        raise CaffeError(f"{quoted(path)} is one HDF5 file, where a list of them is wanted", help=cure)
     folders = [place.absolute() for place in (Path(), folder, path.parent)]
     files = []
     for number, line in lines_of(path):
