@@ -31,7 +31,7 @@ _SIGNATURES = {
     "a NumPy array": rb"\x93NUMPY",
     "a pickle": rb"\x80[\x02-\x05]",
     "full of zeros": rb"\0{16}",
-    BLOB: rb"\x08[\x80-\xff]*[\0-\x7f]\x10|\x2a|\x3a[\0-\x7f][\x08\x0a]|\x42\x08",
+    BLOB: rb"\x08[\x80-\xff]*[\0-\x7f]\x10|\x10[\1-\x7f]\x18|\x2a|\x3a[\0-\x7f][\x08\x0a]|\x42\x08",
     TEXT: rb"[^\0-\x08\x0e-\x1f]*\Z",
     STATE: rb"\x08",
 }
