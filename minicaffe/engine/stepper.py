@@ -18,6 +18,7 @@ from minicaffe.errors import CaffeError, shape_text
 from minicaffe.graph import Graph, Node
 from minicaffe.layers.base import Run
 from minicaffe.layers.eltwise import Eltwise
+from minicaffe.layers.python import Python
 
 
 @dataclasses.dataclass(slots=True)
@@ -31,6 +32,16 @@ class Record:
     fused: Any = None  # what its chain saved
     top: int = 0  # the identity of its last top
     tops: Sequence[Array] = ()  # only of nodes that cannot run again, and that are overwritten in place
+
+
+def _edits(ends: Sequence[tuple[Blob, bool]]) -> list[np.ndarray | None]:
+    """What a script may have written. A blob that is overwritten in place counts only if it differs."""
+    found = []
+    for blob, is_overwritten in ends:
+        slot = blob.data_slot
+        is_edited = slot.is_lent and not (is_overwritten and slot._value is not None and slot._is_unchanged())
+        found.append(slot.peek() if is_edited else None)
+    return found
 
 
 def as_list(results: Any) -> list[Any]:
@@ -73,6 +84,10 @@ class Stepper:
             for node in nodes
         )
         self.blobs = self._make_blobs()
+        for node in nodes:
+            if isinstance(node.layer, Python):
+                ends = [(self.blobs[i], i in self._overwritten) for i in (*node.bottom_ids, *node.top_ids)]
+                node.layer.edits = functools.partial(_edits, ends)
         self.counts = [0] * len(nodes)  # of forward calls
         self.states: list[Any] = [None] * len(nodes)
         self.seed, self.origins = graph.seed, [0] * len(nodes)  # masks are numbered from the origin
@@ -91,8 +106,10 @@ class Stepper:
                 blob = blobs.setdefault(index, Blob.blank(shape, self.dtype))
                 if node.type == "Split" and index not in self._overwritten:
                     blob.data_slot = blobs[node.bottom_ids[0]].data_slot
-                if node.layer.top_fills:
+                if node.layer.top_fills and not isinstance(node.layer, Python):
                     blob.data_slot.fill = node.layer.top_fills[place]
+                elif node.layer.top_fills and np.ndim(values := node.layer.top_fills[place]):
+                    blob.data_slot.write(values)
                 if (node.index, place) not in self.graph.read:
                     blob.diff_slot.fill = node.loss_weights[place]
         return list(blobs.values())

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.blob import Blob
+from minicaffe.blob import Blob, BlobVec
 from minicaffe.errors import CaffeError, did_you_mean, quoted
 from minicaffe.layers import base
 from minicaffe.layers.base import MANY, Context, Param, Run
 from minicaffe.layers.forks.proposal import Proposal
 from minicaffe.layers.registry import register
-from minicaffe.proto.caffe_pb2 import LayerParameter
+from minicaffe.proto.caffe_pb2 import TEST, TRAIN, LayerParameter
 
 FLOAT = np.dtype(np.float32)
+UNSIZED = (0,)  # the shape of a top until the layer gives it one
 
 
-class BlobVec(list[Blob]):
-    def add_blob(self, *dims: int) -> None:
-        """Add a learned blob of zeros."""
-        self.append(Blob.blank((0,), FLOAT, direct=True))
-        self[-1].reshape(*dims)
+class Phase(enum.IntEnum):
+    """BVLC's layers compare their phase with a number, and Faster R-CNN's look settings up by its name."""
+
+    TRAIN = TRAIN
+    TEST = TEST
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __format__(self, spec: str) -> str:
+        return format(self.name if spec[-1:] in ("", "s") else self.value, spec)
 
 
 class Layer:
@@ -94,6 +102,7 @@ class Python(base.Layer):
 
     bottom_count = top_count = (0, MANY)
     on_host = True
+    top_fills: Sequence[Any] = ()  # what `setup` wrote may be an array
 
     def __new__(cls, spec: LayerParameter, context: Context) -> Any:
         if context.static:
@@ -106,23 +115,54 @@ class Python(base.Layer):
 
     def setup(self) -> None:
         # The user's class has blobs of its own, so that the net's values stay values.
-        self.bottom = [Blob.blank((0,), FLOAT) for _ in self.spec.bottom]
+        self.bottom = [Blob.blank(UNSIZED, FLOAT) for _ in self.spec.bottom]
         in_place = dict(zip(self.spec.bottom, self.bottom))
-        self.top = [in_place.get(name) or Blob.blank((0,), FLOAT) for name in self.spec.top]
+        self.top = [in_place.get(name) or Blob.blank(UNSIZED, FLOAT) for name in self.spec.top]
+        # The engine replaces this. For each bottom and then each top, it gives what the net's blob holds
+        # if a script may have changed that since the layer last saw it, and otherwise None.
+        self.edits: Callable[[], Sequence[np.ndarray | None]] = lambda: ()
+        self.bottom_fills: Sequence[Any] = ()  # what the bottoms hold while the net is built, if not zero
+        self._weighted: list[Shape | None] = [None] * len(self.top)  # the shape that each loss weight fills
+
+    @property
+    def unsized_tops(self) -> list[int]:
+        return [place for place, blob in enumerate(self.top) if self.script and blob.shape == UNSIZED]
+
+    def unsized_error(self, place: int) -> CaffeError:
+        message = f"the reshape method of {self.spec.python_param.layer} leaves top {place} with no size"
+        return self.error(f"top.{place}", message, f"call top[{place}].reshape(...) there, or in setup")
 
     def shapes(self, *bottoms: Shape) -> list[Any]:
         if self.context.static:
             return [None] * len(self.top)
+        self._take_edits()
         for blob, shape in zip(self.bottom, bottoms):
             blob.reshape(*shape)
-        if self.script is None:
-            self.script = script = _user_class(self.spec)(self.spec)
-            script.param_str, script.phase = self.spec.python_param.param_str, self.phase
-            script.param_str_ = script.param_str  # as the fork of Fast R-CNN spells it
-            vars(script).setdefault("blobs", BlobVec())
-            script.setup(self.bottom, self.top)
-        self.script.reshape(self.bottom, self.top)
+        if self.script is not None:
+            self._reshape()
+            return [blob.shape for blob in self.top]
+        for blob, values in zip(self.bottom, self.bottom_fills):
+            if np.shape(values) in ((), blob.shape):
+                blob.data[...] = values
+        self.script = script = _user_class(self.spec)(self.spec)
+        script.param_str, script.phase = self.spec.python_param.param_str, Phase(self.phase)
+        script.param_str_ = script.param_str  # as the fork of Fast R-CNN spells it
+        vars(script).setdefault("blobs", BlobVec())
+        script.setup(self.bottom, self.top)
+        self._reshape()
+        self.top_fills = [blob.data.copy() if blob.data.any() else 0.0 for blob in self.top]
         return [blob.shape for blob in self.top]
+
+    def _reshape(self) -> None:
+        self.script.reshape(self.bottom, self.top)
+        for place, (blob, weight) in enumerate(zip(self.top, self.spec.loss_weight)):
+            if weight and blob.shape != self._weighted[place]:
+                blob.diff[...], self._weighted[place] = weight, blob.shape
+
+    def _take_edits(self, first: int = 0) -> None:
+        for blob, values in list(zip([*self.bottom, *self.top], self.edits()))[first:]:
+            if values is not None:
+                _assign(blob, values)
 
     def params(self, *bottoms: Shape) -> list[Param]:
         if self.script is None:
@@ -130,21 +170,30 @@ class Python(base.Layer):
         return [Param(blob.shape) for blob in self.script.blobs]
 
     def forward(self, run: Run, *inputs: np.ndarray) -> tuple[list[np.ndarray], None]:
+        self._take_edits(len(self.bottom))
         for blob, values in zip(self.bottom, inputs):
-            blob.reshape(*values.shape)
-            blob.data_slot.write(values)
-        self.script.reshape(self.bottom, self.top)
+            _assign(blob, values)
+        self._reshape()
         self.script.forward(self.bottom, self.top)
-        return [blob.data_slot.copy() for blob in self.top], None
+        for place in self.unsized_tops:
+            if any(self.spec.loss_weight[place : place + 1]):  # the loss would read 0
+                raise self.unsized_error(place)
+        return [blob.data.copy() for blob in self.top], None
 
     def backward(self, run: Run, saved: None, *top_diffs: np.ndarray) -> list[np.ndarray | None]:
         """The user's class writes its parameters' diffs itself, since those blobs are the net's."""
+        self._take_edits()
         for blob, values in zip(self.top, top_diffs):
-            blob.diff_slot.write(values)
+            blob.diff[...] = values
         flags = list(run.needs[: len(self.bottom)])
         self.script.backward(self.top, flags, self.bottom)
-        return [blob.diff_slot.copy() if flag else None for blob, flag in zip(self.bottom, flags)]
+        return [blob.diff.copy() if flag else None for blob, flag in zip(self.bottom, flags)]
 
     @classmethod
     def details(cls, spec: LayerParameter) -> list[str]:
         return [spec.python_param.layer]
+
+
+def _assign(blob: Blob, values: np.ndarray) -> None:
+    blob.reshape(*values.shape)
+    blob.data[...] = values
