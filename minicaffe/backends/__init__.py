@@ -14,6 +14,7 @@ from minicaffe.backends.devices import (
     set_mode_cpu,
     set_mode_gpu,
     set_precision,
+    set_winograd,
 )
 from minicaffe.errors import CaffeError
 

@@ -41,6 +41,7 @@ class Choice:
     gpu: bool = False
     numbers: tuple[int, ...] = (0,)  # of this process's devices
     precision: str = "float32"
+    winograd: bool = True
     rank: int = 0  # this process, among the `hosts` that train together
     hosts: int = 1
 
@@ -132,6 +133,11 @@ def set_precision(precision: str) -> None:
     if precision not in PRECISIONS:
         raise CaffeError(f"there is no precision {quoted(precision)}", help=f"use {', '.join(PRECISIONS)}")
     choice.precision = precision
+
+
+def set_winograd(enabled: bool) -> None:
+    """Whether the CPU may convolve by Winograd's algorithm, which is faster but rounds more than Caffe."""
+    choice.winograd = bool(enabled)
 
 
 @contextlib.contextmanager

@@ -55,6 +55,9 @@ class Parser(argparse.ArgumentParser):
         common.add_argument("-h", "--help", action="help", help="show this help")
         common.add_argument("--version", action="version", version=version, help="show the version")
         common.add_argument("--threads", type=positive, metavar="N", help="CPU threads (default: all cores)")
+        common.add_argument(
+            "--no-winograd", action="store_true", help="convolve directly: slower, but more exact"
+        )
         common.add_argument("--flagfile", help=argparse.SUPPRESS)
         # glog's flags. Those that only tune its own output are accepted and change nothing.
         hide = functools.partial(common.add_argument, help=argparse.SUPPRESS)

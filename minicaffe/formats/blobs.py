@@ -91,7 +91,7 @@ def decode(view: memoryview, outermost: bool = False, diff: bool = False) -> np.
     check_shape(shape)
     absent = [BlobProto.DESCRIPTOR.fields_by_number[n].name for n in _LEGACY_SHAPE if n not in numbers]
     if values.size and 0 < len(absent) < len(_LEGACY_SHAPE):
-        raise wire.Damaged(f"a blob's shape has no {' or '.join(absent)}; whatever wrote it must set all four")
+        raise wire.Damaged(f"a blob's shape has no {' or '.join(absent)}; its writer must set all four")
     if values.size != math.prod(shape):
         raise wire.Damaged(f"a blob whose shape is {shape_text(shape)} holds {values.size:,} values")
     return as_floats(values.reshape(shape))

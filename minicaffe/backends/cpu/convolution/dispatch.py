@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from minicaffe.backends.cpu.convolution import direct, windows, winograd
+from minicaffe.backends.cpu.convolution.repair import MOST_AXES, repair
 from minicaffe.backends.cpu.convolution.toom_cook import LINE
 from minicaffe.backends.cpu.elementwise.pointwise import add_up
 from minicaffe.backends.cpu.products.tile import ROWS
@@ -24,6 +25,7 @@ from minicaffe.backends.cpu.runtime.strided import (
     pixels,
     zeros,
 )
+from minicaffe.backends.devices import choice
 from minicaffe.backends.ops import Cache, Shape, Window
 
 # Costs, in the time of one multiply-add in a matrix product.
@@ -111,7 +113,7 @@ def _by_group(weights: np.ndarray, groups: int) -> np.ndarray:
 def _sharers(groups: int, inputs: int, outputs: int, rank: int) -> int:
     """How many narrow groups to treat as one that fills a vector, with zeros between their weights."""
     counts = (n for n in range(1, LANES + 1) if groups % n == 0 and n * max(inputs, outputs) <= LANES)
-    return 1 if _is_depthwise(inputs, outputs, rank, groups) else max(counts, default=1)
+    return 1 if rank > MOST_AXES or _is_depthwise(inputs, outputs, rank, groups) else max(counts, default=1)
 
 
 def _own_weights(joined: np.ndarray, groups: int, sharers: int) -> np.ndarray:
@@ -159,54 +161,66 @@ def forward(
     exact: bool = False,
 ) -> np.ndarray:
     """If it must be `exact`, as a sum of whole numbers or of zeros can be, Winograd's is not used."""
-    weights, groups = _joined(weights, groups, cache)
-    size, w, x = window.positions(x.shape[2:]), _by_group(weights, groups), channels_last(x)
-    inputs, outputs = w.shape[-2:]
+    joined, count = _joined(weights, groups, cache)
+    size, w, x = window.positions(x.shape[2:]), _by_group(joined, count), channels_last(x)
+    (inputs, outputs), m = w.shape[-2:], 0
     if not len(x):
         y = memory.empty((0, *size, len(weights)), x.dtype)
-    elif _is_depthwise(inputs, outputs, len(size), groups):
+    elif _is_depthwise(inputs, outputs, len(size), count):
         y = windows.weighted_sum(
-            _repeated(x, outputs), _depthwise_weights(weights, cache), window, size, False, bias, slope
+            _repeated(x, outputs), _depthwise_weights(joined, cache), window, size, False, bias, slope
         )
-    elif not exact and (m := choose_tile(len(x), size, window, inputs, outputs, groups)):
-        pad, s = window.pad, window.stride[0]
+    elif choice.winograd and not exact and (m := choose_tile(len(x), size, window, inputs, outputs, count)):
+        source, pad, s = x, window.pad, window.stride[0]
         if s > 1:
-            x, w, pad = _fold(x, pad, _folded_size(size, window), s), _folded_weights(w, s, cache), (0, 0)
-        y = winograd.forward(x, w, pad, size, m, cache, bias, slope)
+            source, pad = _fold(x, pad, _folded_size(size, window), s), (0, 0)
+            w = _folded_weights(w, s, cache)
+        y = winograd.forward(source, w, pad, size, m, cache, bias, slope)
     else:
         y = direct.forward(x, w, window, size, cache, bias, slope)
+    if m or count != groups:
+        repair(y, x, weights, window, groups, count, m or 1, bias=bias, slope=slope)
     return channels_first(y)
 
 
 def input_grad(
-    dy: np.ndarray, weights: np.ndarray, size: Shape, window: Window, groups: int, cache: Cache | None
+    dy: np.ndarray,
+    weights: np.ndarray,
+    size: Shape,
+    window: Window,
+    groups: int,
+    cache: Cache | None,
+    exact: bool = False,
 ) -> np.ndarray:
-    weights, groups = _joined(weights, groups, cache)
-    w, dy = _by_group(weights, groups), pixels(dy)
+    joined, count = _joined(weights, groups, cache)
+    w, dy = _by_group(joined, count), pixels(dy)
     inputs, outputs = w.shape[-2:]
     if not len(dy):
-        dx = memory.empty((0, *size, groups * inputs), dy.dtype)
-    elif _is_depthwise(inputs, outputs, len(size), groups):
-        dx = windows.weighted_sum(dy, _depthwise_weights(weights, cache), window, size, True)
+        return channels_first(memory.empty((0, *size, count * inputs), dy.dtype))
+    if _is_depthwise(inputs, outputs, len(size), count):
+        dx = windows.weighted_sum(dy, _depthwise_weights(joined, cache), window, size, True)
         if outputs > 1:
-            dx = add_up(contiguous(np.moveaxis(dx.reshape(*dx.shape[:-1], groups, outputs), -1, 0)))
-    elif (m := choose_tile(len(dy), dy.shape[1:-1], window, inputs, outputs, groups)) or (
-        _is_square(window)
-        and window.stride[0] > 1
-        and groups == 1
-        and inputs < LINE  # too few to fill a vector
-    ):
-        s, pad, covered = window.stride[0], window.pad, size
-        if s > 1:
-            w, pad, covered = _folded_weights(w, s, cache), (0, 0), _folded_size(dy.shape[1:-1], window)
+            dx = add_up(contiguous(np.moveaxis(dx.reshape(*dx.shape[:-1], count, outputs), -1, 0)))
+        return channels_first(dx)
+    m, s = 0, window.stride[0]
+    if choice.winograd and not exact:
+        m = choose_tile(len(dy), dy.shape[1:-1], window, inputs, outputs, count)
+    is_narrow = _is_square(window) and count == 1 and inputs < LINE  # too few to fill a vector
+    folds = s > 1 and (m > 0 or is_narrow)
+    if folds:
+        w, covered = _folded_weights(w, s, cache), _folded_size(dy.shape[1:-1], window)
         if m:
-            dx = winograd.input_grad(dy, w, pad, covered, m, cache)
+            dx = winograd.input_grad(dy, w, (0, 0), covered, m, cache)
         else:
-            dx = direct.input_grad(dy, w, Window(w.shape[1:3], (1, 1), pad, (1, 1)), covered, cache)
-        if s > 1:
-            dx = _unfold(dx, window.pad, size, s)
+            dx = direct.input_grad(dy, w, Window(w.shape[1:3], (1, 1), (0, 0), (1, 1)), covered, cache)
+        dx = _unfold(dx, window.pad, size, s)
+    elif m:
+        dx = winograd.input_grad(dy, w, window.pad, size, m, cache)
     else:
         dx = direct.input_grad(dy, w, window, size, cache)
+    if m or folds or count != groups:
+        is_tiled = m and not folds and not winograd.overlaps(dy.shape[:3], size, m)
+        repair(dx, dy, weights, window, groups, count, m if is_tiled else 1, back=True)
     return channels_first(dx)
 
 
@@ -226,7 +240,7 @@ def _weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> 
     if _is_depthwise(inputs, outputs, len(size), groups):
         taps = windows.weight_grad(_repeated(x, outputs), dy, window)
         return contiguous(taps.transpose(2, 0, 1)).reshape(shape)
-    if m := choose_tile(len(x), size, window, inputs, outputs, groups, for_weights=True):
+    if choice.winograd and (m := choose_tile(len(x), size, window, inputs, outputs, groups, True)):
         k, s = window.kernel[0], window.stride[0]
         if s == 1:
             dw = winograd.weight_grad(x, dy, k, window.pad, m, groups)

@@ -7,11 +7,12 @@ for each axis, in a table of taps.
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu.elementwise.pointwise import add_up
+from minicaffe.backends.cpu.elementwise.pointwise import add_up, terms_per_part
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
 from minicaffe.backends.cpu.runtime.simd import (
@@ -58,13 +59,13 @@ def _taps(
 
 
 def _walk(
-    source: np.ndarray, size: Shape, window: Window, back: bool, group: int
+    source: np.ndarray, size: Shape, window: Window, back: bool, group: int, most_rows: int = 1 << 62
 ) -> tuple[int, tuple[Any, ...]]:
     """The number of tasks, and the arguments that tell a kernel its way."""
     images, height, width, channels = source.shape
     ys, xs = (_taps(*axis, back, n) for axis, n in zip(zip(size, (height, width), *window), (1, group)))
     rows = images * size[0]
-    each = threads.rows_per_task(rows, size[1] * channels * (ys.shape[1] - 1))
+    each = min(threads.rows_per_task(rows, size[1] * channels * (ys.shape[1] - 1)), most_rows)
     sizes = (rows, each, height, width, *size, channels, window.kernel[1])
     return -(-rows // each), (ys, xs, sizes)
 
@@ -191,7 +192,8 @@ def weighted_sum(
 
 
 def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
-    tasks, way = _walk(x, dy.shape[1:3], window, False, GROUP)
+    most_rows = -(-2 * terms_per_part(math.prod(dy.shape[:3])) // max(dy.shape[2], 1))
+    tasks, way = _walk(x, dy.shape[1:3], window, False, GROUP, most_rows)
     sums = memory.empty((tasks, *window.kernel, x.shape[-1]), x.dtype)
     arrays = (head(x), head(dy), head(sums), head(sums)[:0])
     threads.run(_depthwise, tasks, *arrays, 1.0, sums[0].size, *way, room=_room(x, window))

@@ -134,7 +134,7 @@ class _Tiling(NamedTuple):
 def _transformed(w: np.ndarray, m: int, flip: bool, cache: Cache | None, name: str) -> Panels:
     def transform() -> Panels:
         groups, r, _, inputs, _ = w.shape
-        panels = pack(Matrices(w, 1, 3)).view.reshape(-1, r, r, inputs * LANES)
+        panels = pack(Matrices(w, 1, 3), meets_zeros=False).view.reshape(-1, r, r, inputs * LANES)
         u = _Tiling(m, r, 1).transform(WEIGHTS, panels, range(len(panels)), flip=flip)[0]
         return Panels(u.reshape(len(u), groups, -1, inputs, LANES).swapaxes(0, 1))
 
@@ -177,6 +177,12 @@ def forward(
     return y
 
 
+def overlaps(top: Shape, size: Shape, m: int) -> bool:
+    """Whether the gradient of an input of `size` is best summed over the tiles of its `top`, N x H x W."""
+    tiles, own = (math.prod(-(-n // m) for n in sides) for sides in (top[1:], size))
+    return tiles <= MOST_TILES <= top[0] * tiles // 4 and 1.5 * tiles <= own
+
+
 def input_grad(
     dy: np.ndarray, w: np.ndarray, pad: Shape, size: Shape, m: int, cache: Cache | None
 ) -> np.ndarray:
@@ -185,9 +191,7 @@ def input_grad(
     r, w = w.shape[1], w.swapaxes(-1, -2)
     tiling = _Tiling.of(dy.shape[1:3], m, r, len(w))
     tiles = math.prod(tiling.grid)
-    if tiles <= MOST_TILES <= len(dy) * tiles // 4 and 1.5 * tiles <= math.prod(
-        _Tiling.of(size, m, r, 1).grid
-    ):
+    if overlaps(dy.shape[:3], size, m):
         u = _transformed(w, m, False, cache, "transposed")
         if _fits_one_kernel(u):
             dx = zeros((len(dy), *size, len(w) * w.shape[-1]), dy.dtype)

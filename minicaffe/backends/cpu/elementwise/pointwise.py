@@ -79,6 +79,11 @@ def _add_rows(queue: int, parts: Any, out: Any, rows: int, width: int, each: int
             store(out, j, width - j, total)
 
 
+def terms_per_part(terms: int) -> int:
+    """The most terms of a long sum to add one by one. Rounding grows with that, and with the parts' count."""
+    return max(1024, math.isqrt(terms))
+
+
 def add_up(parts: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """The sum along axis 0, for contiguous arrays."""
     out = memory.empty(parts.shape[1:], parts.dtype) if out is None else out
@@ -170,7 +175,7 @@ def sums(
     terms = (p_centre, q_centre, *(gate[:2] if gate else (p_centre, p_centre)))
     folds = _folds(p, width) if p.size // width % _folds(p, width) == 0 else 1
     rows, width = p.size // (width * folds), width * folds
-    each = max(threads.rows_per_task(rows, width), 4 * BAND)
+    each = max(min(threads.rows_per_task(rows, width), BAND * terms_per_part(rows // BAND)), 4 * BAND)
     parts = memory.empty((-(-rows // each), 2, width), p.dtype)
     leak = float(gate.slope) if gate else 1.0
     threads.run(

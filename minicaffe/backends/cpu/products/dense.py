@@ -9,15 +9,16 @@ import numpy as np
 from minicaffe.backends.cpu.elementwise import pointwise
 from minicaffe.backends.cpu.products.gemm import Matrices, even, multiply, pack
 from minicaffe.backends.cpu.runtime import memory, threads
-from minicaffe.backends.cpu.runtime.compiler import kernel
+from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
 from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, splat, store, total
 from minicaffe.backends.cpu.runtime.strided import contiguous, head
-from minicaffe.backends.cpu.runtime.tasks import claim
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 
 FEW = LANES // 4  # rows that would leave most of a vector idle
 MANY = 64  # rows that pay for rearranging the large matrix, after which their zeros can be skipped
 SMALL = 8192  # values of a matrix that is rearranged sooner than two more kernels begin
 RUN = 1024  # the most of a row that one thread must have to itself; memory is quick only in long runs
+TERMS = 256  # that are added one by one; longer sums are added in parts of this many, or they would drift
 
 
 @kernel
@@ -28,36 +29,58 @@ def _dots(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
         for j in range(task * each, end, 4):
             j1, j2, j3 = min(j + 1, end - 1), min(j + 2, end - 1), min(j + 3, end - 1)
             for i in range(rows):
-                s0 = s1 = s2 = s3 = splat(x, 0)
-                for k in range(0, depth, LANES):
-                    value = load(x, i * depth + k, depth - k)
-                    s0 = fma(value, load(w, j * depth + k, depth - k), s0)
-                    s1 = fma(value, load(w, j1 * depth + k, depth - k), s1)
-                    s2 = fma(value, load(w, j2 * depth + k, depth - k), s2)
-                    s3 = fma(value, load(w, j3 * depth + k, depth - k), s3)
+                t0 = t1 = t2 = t3 = splat(x, 0)
+                for near in range(0, depth, TERMS * LANES):
+                    s0 = s1 = s2 = s3 = splat(x, 0)
+                    for k in range(near, min(depth, near + TERMS * LANES), LANES):
+                        value = load(x, i * depth + k, depth - k)
+                        s0 = fma(value, load(w, j * depth + k, depth - k), s0)
+                        s1 = fma(value, load(w, j1 * depth + k, depth - k), s1)
+                        s2 = fma(value, load(w, j2 * depth + k, depth - k), s2)
+                        s3 = fma(value, load(w, j3 * depth + k, depth - k), s3)
+                    t0, t1, t2, t3 = t0 + s0, t1 + s1, t2 + s2, t3 + s3
                 out = at(y, i * columns)
-                out[j], out[j1], out[j2], out[j3] = total(s0), total(s1), total(s2), total(s3)
+                out[j], out[j1], out[j2], out[j3] = total(t0), total(t1), total(t2), total(t3)
+
+
+@subroutine
+def _combine(out: Any, pitch: int, x: Any, w: Any, sizes: Any, terms: int, width: int) -> None:
+    """Each row of `out` as a weighted sum of `terms` rows of `w`, read four at a time from end to end."""
+    rows, columns, depth, _ = sizes
+    for k in range(0, terms - 3, 4):
+        w0, w1, w2, w3 = (
+            at(w, k * columns),
+            at(w, (k + 1) * columns),
+            at(w, (k + 2) * columns),
+            at(w, (k + 3) * columns),
+        )
+        for i in range(rows):
+            own, row = at(x, i * depth + k), at(out, i * pitch)
+            f0, f1, f2, f3 = splat(x, own[0]), splat(x, own[1]), splat(x, own[2]), splat(x, own[3])
+            for j in range(0, width, LANES):
+                lanes = width - j
+                s = fma(f1, load(w1, j, lanes), f0 * load(w0, j, lanes))
+                s = fma(f3, load(w3, j, lanes), fma(f2, load(w2, j, lanes), s))
+                store(row, j, lanes, s + load(row, j, lanes) if k else s)
+    for k in range(terms - terms % 4, terms):
+        for i in range(rows):
+            for j in range(0, width, LANES):
+                s = load(w, k * columns + j, width - j) * x[i * depth + k]
+                store(out, i * pitch + j, width - j, s + load(out, i * pitch + j, width - j) if k else s)
 
 
 @kernel
 def _combinations(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
-    """Each row of `y` as a weighted sum of the rows of `w`, which are read four at a time from end to end."""
-    rows, columns, depth, each = sizes
+    (rows, columns, depth, each), part = sizes, workspace(queue, x)
     for task in claim(queue):
-        end = min(columns, (task + 1) * each)
-        for k in range(0, depth, 4):
-            k1, k2, k3 = min(k + 1, depth - 1), min(k + 2, depth - 1), min(k + 3, depth - 1)
-            for i in range(rows):
-                own, out, zero = at(x, i * depth), at(y, i * columns), splat(x, 0)
-                f0, f1 = splat(x, own[k]), splat(x, own[k1]) if k1 > k else zero
-                f2, f3 = splat(x, own[k2]) if k2 > k1 else zero, splat(x, own[k3]) if k3 > k2 else zero
-                for j in range(task * each, end, LANES):
-                    lanes = end - j
-                    s = fma(f1, load(w, k1 * columns + j, lanes), f0 * load(w, k * columns + j, lanes))
-                    s = fma(
-                        f3, load(w, k3 * columns + j, lanes), fma(f2, load(w, k2 * columns + j, lanes), s)
-                    )
-                    store(out, j, lanes, s + load(out, j, lanes) if k else s)
+        out, width = at(y, task * each), min(each, columns - task * each)
+        for near in range(0, depth, 4 * TERMS):
+            factors, terms = (at(x, near), at(w, near * columns + task * each)), min(4 * TERMS, depth - near)
+            _combine(part if near else out, each if near else columns, *factors, sizes, terms, width)
+            for i in range(rows if near else 0):
+                for j in range(0, width, LANES):
+                    lanes, place = width - j, i * columns + j
+                    store(out, place, lanes, load(out, place, lanes) + load(part, i * each + j, lanes))
 
 
 def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: float | None) -> np.ndarray:
@@ -71,12 +94,11 @@ def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: float |
         unit = 4 if by_columns else even(columns, RUN, LANES)
         each = -(-threads.rows_per_task(columns, depth * rows // 4) // unit) * unit
         arrays = (head(contiguous(a)), head(b), head(y))
-        threads.run(
-            _dots if by_columns else _combinations, -(-columns // each), *arrays, (rows, columns, depth, each)
-        )
+        function, sizes = _dots if by_columns else _combinations, (rows, columns, depth, each)
+        threads.run(function, -(-columns // each), *arrays, sizes, room=rows * each)
     else:  # (b' a')', so that it is the small matrix that gets rearranged
         y = y.reshape(columns, rows)
-        multiply(Matrices(b.T), pack(Matrices(a.T)), Matrices(y), has_zeros=False)
+        multiply(Matrices(b.T), pack(Matrices(a.T), meets_zeros=False), Matrices(y), has_zeros=False)
         y = contiguous(y.T)
     if bias is None:
         return y if slope is None else pointwise.combine(y, None, False, 1, slope)

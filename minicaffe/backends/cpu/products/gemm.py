@@ -56,9 +56,10 @@ class Panels(NamedTuple):
     """Right-hand matrices, cut into the panels that the kernel reads: batch... x panel x row x LANES."""
 
     view: np.ndarray
+    survey: np.ndarray | None = None  # see `sparse.survey`; without one, no zero that meets them is skipped
 
 
-def pack(b: Matrices) -> Panels:
+def pack(b: Matrices, meets_zeros: bool = True) -> Panels:
     """Cut up matrices whose columns are the last axis alone."""
     view, lead = b.view, b.batch_axes
     whole, rest = divmod(view.shape[-1], LANES)
@@ -68,7 +69,8 @@ def pack(b: Matrices) -> Panels:
     if rest:
         clear(target[..., whole, :])
         copy(target[..., whole, :rest], view[..., whole * LANES :])
-    return Panels(out.reshape(*out.shape[: lead + 1], -1, LANES))
+    survey = sparse.survey(out) if meets_zeros and view.shape[-1] >= sparse.WIDTH else None
+    return Panels(out.reshape(*out.shape[: lead + 1], -1, LANES), survey)
 
 
 Layout = tuple[Shape, Shape, int, int]  # a view's shape and strides, and how its axes are shared out
@@ -179,7 +181,7 @@ def multiply(
         if not add:
             clear(out)
         return
-    packed = isinstance(b, Panels)
+    packed, survey = isinstance(b, Panels), b.survey if isinstance(b, Panels) else None
     plan = _plan(
         (a.view.shape, a.view.strides, a.batch_axes, a.row_axes),
         (b.view.shape, b.view.strides, *((b.view.ndim - 3, 1) if packed else b[1:])),
@@ -187,14 +189,15 @@ def multiply(
         out.itemsize,
         packed,
         bias is None and not add and out.flags.c_contiguous,
-        has_zeros,
+        has_zeros and (survey is not None or not packed),
         thread_count(),
     )
     parts = out if plan.parts == 1 else memory.empty((plan.parts, *out.shape), out.dtype)
     first = head(parts)
+    survey = first[:0] if survey is None else survey
     finishing_slope = 1.0 if slope is None or plan.parts > 1 else slope
     settings = first[:0] if bias is None else bias, plan.axes, plan.sizes, finishing_slope, add
-    threads.run(multiply_blocks, plan.tasks, head(a.view), head(b.view), first, *settings)
+    threads.run(multiply_blocks, plan.tasks, head(a.view), head(b.view), first, survey, *settings)
     if plan.parts > 1:  # whether a ReLU follows must not change the order of the sums
         add_up(parts, out)
         if slope is not None:

@@ -19,7 +19,18 @@ import numpy as np
 from minicaffe.backends.cpu.products import sparse
 from minicaffe.backends.cpu.products.tile import ROWS, tile
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
-from minicaffe.backends.cpu.runtime.simd import LANES, at, move, prefetch, table
+from minicaffe.backends.cpu.runtime.simd import (
+    LANES,
+    at,
+    fma,
+    load,
+    move,
+    prefetch,
+    splat,
+    store,
+    table,
+    total,
+)
 from minicaffe.backends.cpu.runtime.strided import copy_block, offsets
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 
@@ -57,8 +68,12 @@ class Blocking(NamedTuple):
 
 
 @subroutine
-def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: Any, width: int) -> None:
-    """Copy a block into strips that are `pitch` columns wide, with a spare row after each."""
+def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: Any, width: int) -> bool:
+    """Copy a block into strips that are `pitch` columns wide, with a spare row after each.
+
+    Gives whether the full strips are finite, if they are LANES wide.
+    """
+    zeros, is_finite = splat(to, 0), True
     steps, whole = table(MOST_DEPTH), table(MOST_COLUMNS)
     for k in range(depth):
         steps[k] = k * pitch
@@ -70,15 +85,20 @@ def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: An
             copy_block(
                 at(to, j * (depth + 1)), steps, source, rows, depth, at(columns, j), min(pitch, width - j)
             )
+            if pitch == LANES <= width - j:
+                is_finite &= sparse.is_finite(at(to, j * (depth + 1)), depth * LANES)
     for near in range(0, depth, 8):  # a few rows at a time, each from end to end
         for j in range(0, width, pitch):
             if whole[j]:
                 strip, start = at(to, j * (depth + 1)), at(source, columns[j])
                 for k in range(near, min(depth, near + 8)):
                     if pitch == LANES:
-                        move(at(strip, k * LANES), at(start, rows[k]), LANES)
+                        values = load(start, rows[k], LANES)
+                        store(strip, k * LANES, LANES, values)
+                        zeros = fma(values, 0, zeros)
                     else:
                         move(at(strip, k * STRIP), at(start, rows[k]), STRIP)
+    return is_finite and bool(total(zeros) == 0)
 
 
 @subroutine
@@ -186,9 +206,20 @@ def _next_right(b: Any, right: Any, axes: Any, cut: Any, block: Any, near: int, 
 
 @kernel
 def multiply_blocks(
-    queue: int, a: Any, b: Any, c: Any, bias: Any, axes: Any, blocking: Any, slope: float, add: bool
+    queue: int,
+    a: Any,
+    b: Any,
+    c: Any,
+    survey: Any,
+    bias: Any,
+    axes: Any,
+    blocking: Any,
+    slope: float,
+    add: bool,
 ) -> None:
+    """`survey` is of B, if that is packed."""
     cut = Blocking(*blocking)
+    skips = cut.skips and sparse.is_finite(at(survey, 0), len(survey))
     a_rows, c_rows, copy_rows = table(ROW_TABLE), table(ROW_TABLE), table(ROW_TABLE)
     a_depths, b_depths, b_columns = table(MOST_DEPTH), table(MOST_DEPTH), table(MOST_COLUMNS)
     row_depths, strip_depths = table(MOST_DEPTH), table(MOST_DEPTH)  # in the two kinds of copy
@@ -214,7 +245,7 @@ def multiply_blocks(
             offsets(a_depths, axes, A_DEPTH, near, depth)
             left = a_matrix, a_rows, a_depths, depth
             skipping = 0  # the columns for which zeros are skipped
-            if cut.skips and height >= sparse.FEWEST_ROWS and width >= sparse.WIDTH:
+            if skips and height >= sparse.FEWEST_ROWS and width >= sparse.WIDTH:
                 skipping = sparse.pays(a_matrix, a_rows, height, a_depths, depth) * (
                     width - width % sparse.WIDTH
                 )
@@ -231,7 +262,7 @@ def multiply_blocks(
                 right = at(b_matrix, column // LANES * cut.panel_step + near * LANES), cut.panel_step
             else:
                 offsets(b_depths, axes, B_DEPTH, near, depth)
-                _gather(b_copy, np.int64(LANES), b_matrix, b_depths, depth, b_columns, width)
+                skipping *= _gather(b_copy, np.int64(LANES), b_matrix, b_depths, depth, b_columns, width)
                 right = b_copy, (depth + 1) * LANES
 
             is_first, is_last = near == first, near + depth == cut.k

@@ -1,21 +1,36 @@
 """Products that skip the zeros of the left matrix, of which a ReLU leaves half or more and dropout adds.
 
-The terms that remain are added in the order that `tile` uses, so the two give the same bits. The one
-difference is that a skipped zero does not turn an infinity or NaN on the right into NaN.
+The terms that remain are added in the order that `tile` uses, so the two give the same bits. Zero times
+infinity or NaN is NaN, so nothing may be skipped unless the right matrix is finite.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from minicaffe.backends.cpu.products.tile import emit_finish
-from minicaffe.backends.cpu.runtime.compiler import subroutine
-from minicaffe.backends.cpu.runtime.simd import INT64, LANES, LARGE_CACHE, Emitter, emitted
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
+from minicaffe.backends.cpu.runtime.simd import (
+    INT64,
+    LANES,
+    LARGE_CACHE,
+    Emitter,
+    at,
+    emitted,
+    fma,
+    load,
+    splat,
+    total,
+)
+from minicaffe.backends.cpu.runtime.strided import head
+from minicaffe.backends.cpu.runtime.tasks import claim
 
 # Terms that one mask covers. That many rows of a strip stay in the first-level cache.
 CHUNK = 64 if LARGE_CACHE else 1024 // LANES
@@ -35,6 +50,36 @@ def _nonzero(_: Any, memory: Any, index: Any, count: Any) -> Any:
         return b.zext(b.bitcast(found, ir.IntType(LANES)), INT64)
 
     return emitted(types.int64, (memory, index, count), emit)
+
+
+@subroutine
+def is_finite(values: Any, count: int) -> bool:
+    """Zero times anything else is NaN."""
+    z0 = z1 = z2 = z3 = splat(values, 0)
+    for i in range(0, count - WIDTH + 1, WIDTH):
+        z0, z1 = fma(load(values, i, LANES), 0, z0), fma(load(values, i + LANES, LANES), 0, z1)
+        z2, z3 = (
+            fma(load(values, i + 2 * LANES, LANES), 0, z2),
+            fma(load(values, i + 3 * LANES, LANES), 0, z3),
+        )
+    for i in range(count - count % WIDTH, count, LANES):
+        z0 = fma(load(values, i, count - i), 0, z0)
+    return bool(total(z0 + z1 + z2 + z3) == 0)
+
+
+@kernel
+def _survey(queue: int, values: Any, found: Any, count: int, each: int) -> None:
+    for task in claim(queue):
+        found[task] = 0 if is_finite(at(values, task * each), min(each, count - task * each)) else np.nan
+
+
+def survey(values: np.ndarray) -> np.ndarray:
+    """A few numbers that are all finite if the contiguous `values` are."""
+    each = 4 * threads.rows_per_task(values.size // 4, 1)
+    found = memory.empty((-(-values.size // each),), values.dtype)
+    if values.size:
+        threads.run(_survey, len(found), head(values), found, values.size, each)
+    return found
 
 
 @subroutine

@@ -1,0 +1,163 @@
+"""Keeping NaN and infinity within their receptive field and their group.
+
+Winograd's algorithm spreads one over its tile, and the zeros between joined groups or in a folded kernel turn
+one into NaN. So a few results of each tile are looked at afterwards, and a spoilt tile is computed directly.
+A NaN among a tile's inputs reaches every channel of the group, in at least one of the tile's corners.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from minicaffe.backends.cpu.products import sparse
+from minicaffe.backends.cpu.runtime import threads
+from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
+from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, splat, total
+from minicaffe.backends.cpu.runtime.strided import contiguous, head
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
+from minicaffe.backends.ops import Shape, Window
+
+MOST_AXES = 3
+
+
+@subroutine
+def _gather_patch(patch: Any, x: Any, sources: Any, steps: Any, inputs: int) -> bool:
+    """Copy what one result reads, in the order of Caffe's weights. Gives whether it has a NaN."""
+    (zs, depth), (ys, height), (xs, width) = sources
+    taps, has_nan = depth * height * width, False
+    for tap in range(taps):
+        z, y, across = zs[tap // (height * width)], ys[tap // width % height], xs[tap % width]
+        pixel, is_inside = at(x, z * steps[1] + y * steps[2] + across * steps[3]), min(z, y, across) >= 0
+        for c in range(inputs):
+            patch[c * taps + tap] = pixel[c * steps[4]] if is_inside else 0
+            has_nan |= patch[c * taps + tap] != patch[c * taps + tap]
+    return has_nan
+
+
+@subroutine
+def _recompute(out: Any, patch: Any, weights: Any, bias: Any, finish: Any, layout: Any) -> None:
+    """One pixel's results for one group. A result's weights lie in `runs` runs of `length`."""
+    (biased, slope), (outputs, output_step, runs, run_step, length) = finish, layout
+    for o in range(outputs):
+        sums = splat(patch, 0)
+        for run in range(runs):
+            own = at(weights, o * output_step + run * run_step)
+            for k in range(0, length, LANES):
+                sums = fma(load(patch, run * length + k, length - k), load(own, k, length - k), sums)
+        value = total(sums) + (bias[o] if biased else 0)
+        out[o] = value * slope + 0 if value < 0 else value
+
+
+@kernel
+def _repair(
+    queue: int,
+    x: Any,
+    y: Any,
+    weights: Any,
+    bias: Any,
+    survey: Any,
+    slope: float,
+    tables: Any,
+    steps: Any,
+    sizes: Any,
+) -> None:
+    bands, each, depth, height, width, channels, side, joined, inputs, outputs, back = sizes
+    zs, ys, xs = tables
+    patch, taps = workspace(queue, x), zs.shape[1] * ys.shape[1] * xs.shape[1]
+    layout = outputs, inputs * taps, 1, 0, inputs * taps
+    if back:
+        layout = outputs, taps, inputs, outputs * taps, taps
+    down = (height + side - 1) // side
+    if len(survey) and sparse.is_finite(at(survey, 0), len(survey)):
+        bands = 0
+    for task in claim(queue):
+        for band in range(task * each, min(bands, (task + 1) * each)):
+            plane, top = band // down, band % down * side
+            image, bottom = at(y, plane * height * width * channels), min(top + side, height) - 1
+            for left in range(0, width, side):
+                right = min(left + side, width) - 1
+                for first in range(0, channels, joined):
+                    upper = at(image, top * width * channels + first)
+                    lower = at(image, bottom * width * channels + first)
+                    probe = upper[left * channels] + upper[right * channels]
+                    probe += lower[left * channels] + lower[right * channels]
+                    if probe - probe == 0:
+                        continue
+                    across = right + 1 - left
+                    for item in range((bottom + 1 - top) * across * (joined // outputs)):
+                        pixel, group = (
+                            item // (joined // outputs),
+                            first // outputs + item % (joined // outputs),
+                        )
+                        row, column = top + pixel // across, left + pixel % across
+                        sources = (
+                            (at(zs, plane % depth * zs.shape[1]), zs.shape[1]),
+                            (at(ys, row * ys.shape[1]), ys.shape[1]),
+                            (at(xs, column * xs.shape[1]), xs.shape[1]),
+                        )
+                        start = at(x, plane // depth * steps[0] + group * inputs * steps[4])
+                        out = at(image, (row * width + column) * channels + group * outputs)
+                        if _gather_patch(patch, start, sources, steps, inputs):
+                            for o in range(outputs):
+                                out[o] = math.nan
+                        else:
+                            own, finish = at(weights, group * outputs * inputs * taps), (len(bias) > 0, slope)
+                            _recompute(out, patch, own, at(bias, group * outputs), finish, layout)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sources(size: Shape, source: Shape, window: Window, back: bool) -> tuple[np.ndarray, ...]:
+    """For each of three axes, result and tap: the place that is read, or -1."""
+    tables = [np.zeros((1, 1), np.int64)] * (MOST_AXES - len(size))
+    for results, places, taps, stride, pad, dilation in zip(size, source, *window):
+        position, reach = np.arange(results)[:, None], np.arange(taps) * dilation - pad
+        place, rest = np.divmod(position - reach, stride) if back else (position * stride + reach, 0)
+        tables.append(np.where((place >= 0) & (place < places) & (rest == 0), place, -1).astype(np.int64))
+    return tuple(tables)
+
+
+def repair(
+    y: np.ndarray,
+    x: np.ndarray,
+    weights: np.ndarray,
+    window: Window,
+    groups: int,
+    computed_groups: int,
+    tile: int,
+    back: bool = False,
+    bias: np.ndarray | None = None,
+    slope: float | None = None,
+) -> None:
+    """Mend the contiguous `y`, the convolution of `x`; or with `back`, the gradient that a top diff `x` gave.
+
+    Both are channels-last, and `weights` are as Caffe has them. `y` was computed in `computed_groups`
+    groups, and in tiles of side `tile`.
+    """
+    if not (y.size and x.size):
+        return
+    missing = MOST_AXES - len(window.kernel)
+    depth, height, width = (1,) * missing + y.shape[1:-1]
+    image, *steps = (step // x.itemsize for step in x.strides)
+    channels, inputs, bands = y.shape[-1], x.shape[-1] // groups, len(y) * depth * -(-height // tile)
+    each = threads.rows_per_task(bands, 16 * -(-width // tile) * computed_groups)
+    sizes = (bands, each, depth, height, width, channels, tile, channels // computed_groups, inputs)
+    # Without tiles, a pass over the smaller array is quicker than a look at each pixel.
+    survey = head(y)[:0] if tile > 1 else sparse.survey(x if back and x.size < y.size else y)
+    threads.run(
+        _repair,
+        -(-bands // each),
+        head(x),
+        head(y),
+        head(contiguous(weights)),
+        head(y)[:0] if bias is None else bias,
+        survey,
+        1.0 if slope is None else float(slope),
+        _sources(y.shape[1:-1], x.shape[1:-1], window, back),
+        (image, *[0] * missing, *steps),
+        (*sizes, channels // groups, int(back)),
+        room=inputs * math.prod(window.kernel),
+    )
