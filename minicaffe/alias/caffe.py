@@ -6,6 +6,8 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+import PIL.Image  # noqa: F401 (pycaffe loads it, so scripts get by with `import PIL`)
+
 import minicaffe
 
 

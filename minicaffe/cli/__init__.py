@@ -33,10 +33,12 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "predict": (),
     "export": (),
     "optimize": (),
+    "run": (),
 
     # Data
     "convert-imageset": (),
     "convert-mnist": ("convert_mnist_data",),
+    "convert-mnist-siamese": ("convert_mnist_siamese_data",),
     "convert-cifar": ("convert_cifar_data",),
     "compute-image-mean": (),
     "extract-features": (),
@@ -56,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def tool() -> int:
     """One of Caffe's tools, such as convert_imageset, run as a program of that name."""
-    return main([Path(sys.argv[0]).stem, *sys.argv[1:]])
+    return main([Path(sys.argv[0]).name.partition(".")[0], *sys.argv[1:]])
 
 
 def _dispatch(words: list[str]) -> int | None:
@@ -98,7 +100,7 @@ def _command_named(word: str) -> str | None:
 
 
 def _overview() -> Parser:
-    rows = "\n".join(f"  {name:<20}{_summary(name)}" for name in COMMANDS)
+    rows = "\n".join(f"  {name:<23}{_summary(name)}" for name in COMMANDS)
     about = f"""Train and run Caffe nets.
 
 commands:

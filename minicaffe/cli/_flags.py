@@ -46,6 +46,8 @@ class Parser(argparse.ArgumentParser):
     It comes with the flags that every command has.
     """
 
+    verbatim: str | None = None  # the argument that takes all words after the first operand, as they are
+
     def __init__(
         self, prog: str, description: str, version: str = f"minicaffe {VERSION}", **options: Any
     ) -> None:
@@ -77,17 +79,21 @@ class Parser(argparse.ArgumentParser):
         flags: list[list[str]] = []
         operands: list[str] = []
         pending = list(words)
-        while pending:
+        while pending and not (self.verbatim and operands):
             word = pending.pop(0)
             if word == "--":
-                operands += pending
+                count = 1 if self.verbatim else len(pending)
+                operands, pending = operands + pending[:count], pending[count:]
                 break
             if match := _FLAG.fullmatch(word):
                 self._take_flag(match[1], match[2], pending, flags)
             else:
                 operands.append(word)
         spelled = [word for flag in flags for word in flag]
-        return self.parse_args([*spelled, "--", *expand_wildcards(operands)] if operands else spelled)
+        args = self.parse_args([*spelled, "--", *expand_wildcards(operands)] if operands else spelled)
+        if self.verbatim:
+            setattr(args, self.verbatim, pending)
+        return args
 
     def error(self, message: str) -> NoReturn:
         raise CaffeError(message.replace(": -- ", ": "), help=f"see {self.prog} --help")

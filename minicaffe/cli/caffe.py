@@ -24,6 +24,7 @@ from minicaffe.cli._running import execute, exit_status
 from minicaffe.errors import CaffeError, did_you_mean, quoted
 from minicaffe.formats import command_lines
 from minicaffe.log import logger
+from minicaffe.version import VERSION
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(words: Sequence[str]) -> int | None:
     # As in Caffe, every command takes every flag, and ignores those that are not its own.
-    parser = Parser("caffe", __doc__, f"caffe version {__version__}", usage="caffe COMMAND [flags]")
+    version = f"caffe version {__version__}\nThat is the interface which minicaffe {VERSION} provides."
+    parser = Parser("caffe", __doc__, version, usage="caffe COMMAND [flags]")
     add = parser.add_argument
     add("command", nargs="?", help=argparse.SUPPRESS)
     add("--solver", metavar="FILE", help="train: the solver")

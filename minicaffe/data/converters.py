@@ -77,17 +77,33 @@ class ImageSet:
         return Datum(data=content, label=entry.label, encoded=True), pixels.shape
 
 
-def idx_records(dataset: Arrays) -> Iterator[Record]:
+def _item_shape(dataset: Arrays) -> Shape:
     item, label = (column.shape[1:] for column in dataset.columns)
     if len(item) != 3 or label:
         cure = "give the file of images first, then the file of labels"
         raise CaffeError(
             f"{quoted(dataset.columns[0].path)} and its partner are not images and labels", help=cure
         )
+    return item
+
+
+def idx_records(dataset: Arrays) -> Iterator[Record]:
+    item = _item_shape(dataset)
     for start in range(0, len(dataset), _GROUP):
         numbers = np.arange(start, min(start + _GROUP, len(dataset)))
         for number, pixels, value in zip(numbers, *dataset.read(numbers, [item, ()])):
             yield f"{number:08d}", datums.from_array(pixels, int(value))
+
+
+def idx_pair_records(dataset: Arrays) -> Iterator[Record]:
+    """As many random pairs as there are images, each labelled with whether its two are of one class."""
+    item, random = _item_shape(dataset), np.random.default_rng(0)
+    for start in range(0, len(dataset), _GROUP):
+        count = min(_GROUP, len(dataset) - start)
+        pixels, labels = dataset.read(random.integers(len(dataset), size=2 * count), [item, ()])
+        pairs = np.reshape(pixels, (count, -1, *item[1:]))
+        for number, (pair, alike) in enumerate(zip(pairs, labels[::2] == labels[1::2]), start):
+            yield f"{number:08d}", datums.from_array(pair, int(alike))
 
 
 def cifar_rows(folder: Path, split: str) -> np.ndarray:

@@ -30,6 +30,7 @@ def _patch(cv2: Any) -> None:
     if dnn is None or getattr(dnn, "readNetFromCaffe", None) is reading.readNetFromCaffe:
         return
     dnn.readNetFromCaffe, dnn.shrinkCaffeModel = reading.readNetFromCaffe, shrinking.shrinkCaffeModel
+    vars(dnn).setdefault("DNN_BACKEND_HALIDE", 1)  # gone too, and OpenCV's samples name it
     dnn.readNet = _either_reader(dnn.readNet)
     for name in filter(functools.partial(hasattr, dnn), MODELS):
         setattr(dnn, name, _either_model(getattr(dnn, name), getattr(models, name)))

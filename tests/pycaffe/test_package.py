@@ -55,7 +55,7 @@ def test_names():
 
 
 def test_importing_is_silent_and_loads_nothing_heavy():
-    heavy = "{'numba', 'h5py', 'jax', 'onnx', 'PIL', 'cv2'}"
+    heavy = "{'numba', 'h5py', 'jax', 'onnx', 'cv2'}"
     done = python(
         f"import caffe.io, caffe.dnn, sys; from caffe import layers; assert not {heavy} & set(sys.modules)"
     )

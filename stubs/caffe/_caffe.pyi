@@ -1,0 +1,2 @@
+from caffe import *
+from minicaffe._caffe import *

@@ -1,0 +1,1 @@
+from minicaffe.classifier import *

@@ -1,0 +1,1 @@
+from minicaffe.coord_map import *

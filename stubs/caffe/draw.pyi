@@ -1,0 +1,1 @@
+from minicaffe.draw import *

@@ -1,0 +1,1 @@
+from minicaffe.net_spec import *

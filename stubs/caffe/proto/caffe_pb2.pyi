@@ -1,0 +1,1 @@
+from minicaffe.proto.caffe_pb2 import *
