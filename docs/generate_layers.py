@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from minicaffe.layers.base import MANY, Layer
-from minicaffe.layers.registry import UNSUPPORTED, layer_class, layer_type_list
+from minicaffe.formats.forks import LACKING
+from minicaffe.layers.base import MANY, Layer, Source
+from minicaffe.layers.registry import layer_class, layer_type_list, variants_of
 
 PAGE = Path(__file__).with_name("layers.md")
 SCHEMA = Path(__file__).parents[1] / "proto" / "caffe.proto"
@@ -20,7 +21,7 @@ INTRODUCTION = """\
 Every layer type of BVLC Caffe, and those of its best-known forks. Shapes are N x C x H x W. A bottom is an
 input of a layer, a top is an output, and a blob is one of its parameters. An `axis` may be negative, to count
 from the end. `engine` fields are accepted and change nothing. A layer marked *host* runs on the CPU even when
-the net is on a GPU.
+the net is on a GPU. Where forks differ on a type, [Forks](forks.md) says which meaning is taken.
 """
 
 _FIELD = re.compile(
@@ -50,7 +51,10 @@ def field_rows(name: str, schema: dict[str, str], links: bool = True) -> Iterato
 
 def groups_read_by(cls: type[Layer], groups: dict[str, str]) -> list[str]:
     """The `*_param` fields that the class's code names, other than to refuse them."""
-    source = "".join(inspect.getsource(base) for base in cls.__mro__[: cls.__mro__.index(Layer)])
+    bases = cls.__mro__[: cls.__mro__.index(Layer)]
+    # A fork's layer that names a message of its own reads that in place of its parent's.
+    is_forks = ".forks." in cls.__module__ and re.search(r"\w_param\b", inspect.getsource(cls))
+    source = "".join(map(inspect.getsource, bases[:1] if is_forks and not issubclass(cls, Source) else bases))
     source = re.sub(r"(HasField|error)\(\s*\"transform_param\"|transform_param\.ListFields", "", source)
     return [name for name in dict.fromkeys(re.findall(r"(?<!\w)\w+_param\b", source)) if name in groups]
 
@@ -69,27 +73,38 @@ def catalogue() -> str:
     classes = {name: layer_class(name) for name in sorted(layer_type_list(), key=str.lower)}
     classes = {name: cls for name, cls in classes.items() if cls.__module__.startswith("minicaffe.")}
     parts = [INTRODUCTION, ", ".join(f"[{name}](#{name.lower()})" for name in classes) + "\n"]
-    readers: dict[str, list[str]] = {}
-    for name, cls in classes.items():
+    meanings = {
+        name: {cls: ()} | {each.cls: each.forks for each in variants_of(name)}
+        for name, cls in classes.items()
+    }
+    readers: dict[str, set[type[Layer]]] = {}
+    for cls in (cls for each in meanings.values() for cls in each):
         for group in groups_read_by(cls, groups):
-            readers.setdefault(group, []).append(name)
-    shared = [groups[group] for group, names in readers.items() if len(names) > 1]
+            readers.setdefault(group, set()).add(cls)
 
-    for name, cls in classes.items():
-        facts = [counted(cls.bottom_count, "bottom"), counted(cls.top_count, "top"), *["host"] * cls.on_host]
-        parts += [f"## {name}\n", f"*{', '.join(facts).capitalize()}.*\n", f"{inspect.getdoc(cls)}\n"]
-        for group in groups_read_by(cls, groups):
-            if groups[group] in shared:
-                parts.append(f"`{group}`: see [{groups[group]}](#{groups[group].lower()}).\n")
-            else:
-                parts += [f"`{group}`:\n", *field_rows(groups[group], schema), ""]
+    for name, each in meanings.items():
+        parts.append(f"## {name}\n")
+        for cls, forks in each.items():
+            facts = [
+                counted(cls.bottom_count, "bottom"),
+                counted(cls.top_count, "top"),
+                *["host"] * cls.on_host,
+            ]
+            parts += [f"**In {', '.join(forks)}:**\n"] * bool(forks)
+            parts += [f"*{', '.join(facts).capitalize()}.*\n", f"{inspect.getdoc(cls)}\n"]
+            for group in groups_read_by(cls, groups):
+                if len(readers[group]) > 1:
+                    parts.append(f"`{group}`: see [{groups[group]}](#{groups[group].lower()}).\n")
+                else:
+                    parts += [f"`{group}`:\n", *field_rows(groups[group], schema), ""]
 
     parts.append("## Shared messages\n")
     for name in sorted(set(re.findall(r"\[(\w+Parameter)\]", "\n".join(parts)))):
         parts += [f"### {name}\n", *field_rows(name, schema, links=False), ""]
 
-    parts.append("## Types that are refused\n\n| Type | Defined by | What to do |\n|---|---|---|")
-    parts += [f"| {name} | {fork} | {cure} |" for name, (fork, cure) in UNSUPPORTED.items()]
+    parts.append("## Types and fields that are lacking\n\nA [plug-in](extending.md#plug-ins) can add them.\n")
+    parts.append("| Fork | Lacking |\n|---|---|")
+    parts += [f"| {fork} | {', '.join(names.split())} |" for fork, names in LACKING.items()]
     return "\n".join(parts) + "\n"
 
 

@@ -21,7 +21,7 @@ _HOMES = {
         "detector": "Detector",
         "errors": "CaffeError",
         "layers.python": "Layer",
-        "layers.registry": "layer_type_list register",
+        "layers.registry": "layer_type_list register set_fork variant",
         "log": "init_log",
         "net": "Net",
         "net_spec": "NetSpec params to_proto",
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from minicaffe.detector import Detector
     from minicaffe.errors import CaffeError
     from minicaffe.layers.python import Layer
-    from minicaffe.layers.registry import layer_type_list, register
+    from minicaffe.layers.registry import layer_type_list, register, set_fork, variant
     from minicaffe.log import init_log
     from minicaffe.net import Net
     from minicaffe.net_spec import NetSpec, params, to_proto

@@ -87,12 +87,12 @@ def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) if len(shape) else "a scalar"
 
 
-def near_misses(word: str, options: Iterable[str]) -> list[str]:
+def near_misses(word: str, options: Iterable[str], cutoff: float = 0.6) -> list[str]:
     """Up to three of `options` that `word` may be a misspelling of, the likeliest first."""
     folded = {option.lower(): option for option in options if option != word}
-    return [folded[match] for match in difflib.get_close_matches(word.lower(), folded)]
+    return [folded[match] for match in difflib.get_close_matches(word.lower(), folded, cutoff=cutoff)]
 
 
-def did_you_mean(word: str, options: Iterable[str]) -> str | None:
-    matches = near_misses(word, options)
+def did_you_mean(word: str, options: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = near_misses(word, options, cutoff)
     return f"did you mean {' or '.join(map(quoted, matches))}?" if matches else None

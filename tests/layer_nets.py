@@ -12,6 +12,8 @@ def one_layer_text(kind, settings, shapes, tops=1, first="x0"):
     Another `first` bottom is made as a copy of x0, so with "y0" the layer works in place.
     """
     lines, bottoms = ["force_backward: true"], [f"x{index}" for index in range(len(shapes))]
+    kind, _, fork = kind.partition(" of ")
+    lines += [f'fork: "{fork}"'] * bool(fork)
     for name, shape in zip(bottoms, shapes):
         declared = f"input_param {{ shape {{ dim: {list(shape)} }} }}"
         lines.append(f'layer {{ name: "{name}" type: "Input" top: "{name}" {declared} }}')

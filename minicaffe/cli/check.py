@@ -11,13 +11,15 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from minicaffe.cli._states import add_state_arguments, chosen_states
 from minicaffe.errors import CaffeError, printable, quoted, shape_text
+from minicaffe.formats import hints, prototxt
+from minicaffe.formats.forks import Unknown
 from minicaffe.inspection.check import Findings, check_nets, check_solver
-from minicaffe.inspection.recovery import read_past_faults
+from minicaffe.layers.registry import layer_type_list
 from minicaffe.proto.caffe_pb2 import NetParameter
 from minicaffe.training.models import file_meant
 from minicaffe.training.nets import fragment_input
@@ -33,43 +35,45 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(path: str, args: argparse.Namespace) -> Findings:
+    faults: list[CaffeError] = []
     try:
-        document, faults = read_past_faults(file_meant(Path(path)))
+        document = prototxt.read(file_meant(Path(path)), faults)
     except CaffeError as error:
-        return Findings(errors=[error])
-    findings = Findings()
-    if document and isinstance(document.message, NetParameter):
+        return Findings(errors=[*faults, error])
+    findings = Findings(warnings=list(hints.notes(document)))
+    if isinstance(document.message, NetParameter):
         # A layer that has lost a field is left unbuilt, or it and those above it could be blamed wrongly.
         damaged = {fault.layer for fault in faults}
         for spec in document.message.layer:
-            if spec.name in damaged:
+            if spec.name in damaged and spec.type in layer_type_list():
                 spec.ClearField("type")
         check_nets(chosen_states(document, args), findings)
-        findings.errors = [error for error in findings.errors if error.layer not in damaged - {None}]
+        findings.errors = [
+            error
+            for error in findings.errors
+            if isinstance(error, Unknown) or error.layer not in damaged - {None}
+        ]
         if (first := fragment_input(document.message.layer)) is not None:
             for fault in findings.errors:
                 if f"bottom {quoted(first)}" in fault.message:
                     fault.help = "add an Input or data layer that makes it, or let minicaffe train feed it"
-    elif document:
+    else:
         check_solver(document, findings)
     findings.errors += faults
     return findings
 
 
 def _report(path: str, findings: Findings) -> int:
-    warnings, errors = _distinct(findings.warnings), _distinct(findings.errors)
-    alike: dict[str, list[CaffeError]] = {}
-    for warning in warnings:
-        alike.setdefault(warning.message, []).append(warning)
-    for first, *others in alike.values():
-        print(first.render("warning"), file=sys.stderr)
-        if names := list(
-            dict.fromkeys(other.layer for other in others if other.layer not in (None, first.layer))
-        ):
-            more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-            print(printable(f"  also: {', '.join(map(str, names[:8]))}{more}"), file=sys.stderr)
-    for error in errors:
-        print(error.render(), file=sys.stderr)
+    alike = _grouped(findings.warnings, lambda _: True)
+    errors = _grouped(findings.errors, lambda error: isinstance(error, Unknown))
+    for severity, groups in ("warning", alike), ("error", errors):
+        for first, *others in groups:
+            print(first.render(severity), file=sys.stderr)
+            if names := list(
+                dict.fromkeys(other.layer for other in others if other.layer not in (None, first.layer))
+            ):
+                more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+                print(printable(f"  also: {', '.join(map(str, names[:8]))}{more}"), file=sys.stderr)
 
     for state, graph in findings.graphs:
         shapes = ((name, graph.shapes[name]) for name in graph.outputs)
@@ -82,6 +86,14 @@ def _report(path: str, findings: Findings) -> int:
     verdict = _counted(len(errors), "error") if errors else "OK"
     print(f"{printable(path)}: {verdict}" + f", {_counted(len(alike), 'warning')}" * bool(alike), flush=True)
     return int(bool(errors))
+
+
+def _grouped(problems: Iterable[CaffeError], merges: Callable[[CaffeError], bool]) -> list[list[CaffeError]]:
+    """Those that `merges` allows go with the others of the same message."""
+    groups: dict[object, list[CaffeError]] = {}
+    for problem in _distinct(problems):
+        groups.setdefault(problem.message if merges(problem) else id(problem), []).append(problem)
+    return list(groups.values())
 
 
 def _distinct(problems: Iterable[CaffeError]) -> list[CaffeError]:

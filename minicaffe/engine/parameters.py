@@ -94,6 +94,10 @@ class Parameters:
         self, node: Node, arrays: list[np.ndarray | None], source: str
     ) -> list[tuple[Blob, np.ndarray]]:
         blobs = self.blobs[node.index]
+        try:
+            arrays = node.layer.from_stored(arrays)
+        except CaffeError as error:
+            raise self.graph.blame(node, error) from None
         arrays = arrays + [None] * (len(blobs) - len(arrays))
         absent = [
             i for i, a in enumerate(arrays[: len(blobs)]) if a is None and node.owners[i] == (node.index, i)
@@ -105,7 +109,8 @@ class Parameters:
             raise self.graph.blame(node, CaffeError(message, help=f"check bias_term; {RENAME}"))
         pairs = [(blob, array) for blob, array in zip(blobs, arrays) if array is not None]
         for blob, array in pairs:
-            if not _fits(array.shape, blob.shape):
+            is_loose = not node.spec.strict_dim and array.size == blob.count
+            if not (is_loose or _fits(array.shape, blob.shape)):
                 ours, theirs = shape_text(blob.shape), shape_text(array.shape)
                 message = f"blob {blobs.index(blob)} is {ours}, but in {source} it is {theirs}"
                 raise self.graph.blame(node, CaffeError(message, help=RENAME))

@@ -4,39 +4,106 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import message_factory, text_format
 
 from minicaffe.errors import CaffeError, FieldPath, did_you_mean, printable, quoted
-from minicaffe.formats.outline import STRING, Entry, Outline, Token, Unexpected, is_repeated, tokens
+from minicaffe.formats import forks
+from minicaffe.formats.outline import (
+    REPEATED_IN_FORKS,
+    STRING,
+    Entry,
+    Outline,
+    Stranger,
+    Token,
+    Unexpected,
+    is_repeated,
+    tokens,
+)
 from minicaffe.proto import caffe_pb2 as pb
 
 _NET, _SOLVER = pb.NetParameter.DESCRIPTOR, pb.SolverParameter.DESCRIPTOR
 _LAYER, _V1_LAYER = pb.LayerParameter.DESCRIPTOR, pb.V1LayerParameter.DESCRIPTOR
 _UPGRADE = "`minicaffe upgrade` rewrites a file that is wholly in the old syntax"
 
+_UNCLOSED = 'a "}" may be missing before it'
+_SEPARATOR, _LIST_END = re.compile(r"(?:\s*[,;])?"), re.compile(r"(?:\s|#.*+)*+\]")
+_PLACEHOLDER = re.compile(r"\$(?:\{\w+\}|\(\w+\)|\w+)\$?")
+MOST_FAULTS = 10_000
+
 Fault = tuple[Token, str, str | None]  # where, what, and the cure
 
 
-def diagnose(outline: Outline) -> CaffeError | None:
-    """The first fault in the text, if there is one."""
+class Diagnosis(NamedTuple):
+    faults: list[CaffeError]  # any that are Unknown, and then perhaps one that ended the reading
+    readable: str  # the text without what is unknown, and with the forks' lists in fields that can hold them
+
+
+def diagnose(outline: Outline) -> Diagnosis:
     seen: dict[FieldPath, Entry] = {}
+    faults: list[CaffeError] = []
+    edits: list[tuple[int, int, str]] = []
+    lists: dict[FieldPath, list[Entry]] = {}
+
+    def note(fault: Fault, path: FieldPath, kind: type[CaffeError] = CaffeError) -> None:
+        token, message, cure = fault
+        position, layer = outline.position(token.start, token.end), _layer_name(outline, path, seen)
+        faults.append(kind(message, help=cure, position=position, layer=layer))
+
     try:
         for entry in outline.entries():
-            if fault := _bad_entry(entry, seen, outline):
-                return _error(outline, fault, entry.path, seen)
-            seen[entry.path] = entry
+            if isinstance(entry, Stranger):
+                fault = _unknown_field(entry, seen)
+                # After a missing brace, every later field seems unknown.
+                if (fault[2] == _UNCLOSED and not outline.is_balanced) or len(faults) == MOST_FAULTS:
+                    note(fault, entry.path)
+                    break
+                note(fault, entry.path, forks.Unknown)
+                edits.append((entry.name.start, entry.end, ""))
+            elif _is_unknown_old_type(entry):
+                cure = forks.cure_for(entry.value.text, _V1_LAYER.enum_values_by_name)
+                note(
+                    (entry.value, f"unknown layer type {_shown(entry.value)}", cure),
+                    entry.path,
+                    forks.Unknown,
+                )
+                edits.append((entry.name.start, entry.value.end, ""))
+            elif bad := _bad_entry(entry, seen, outline):
+                note(bad, entry.path)
+                break
+            else:
+                seen[entry.path] = entry
+                if entry.field.full_name in REPEATED_IN_FORKS:
+                    lists.setdefault(entry.path, []).append(entry)
     except Unexpected as stop:
-        return _error(outline, _bad_token(stop, seen), stop.path, seen)
-    return None
+        note(_bad_token(stop, seen, outline), stop.path)
+    edits += (edit for entries in lists.values() for edit in _as_list(entries, outline.text))
+    pieces, at = list[str](), 0
+    for start, end, replacement in sorted(edits):
+        pieces += outline.text[at:start], replacement
+        at = _SEPARATOR.match(outline.text, end).end()  # type: ignore[union-attr]
+    return Diagnosis(faults, " ".join([*pieces, outline.text[at:]]))
 
 
-def _error(outline: Outline, fault: Fault, path: FieldPath, seen: dict[FieldPath, Entry]) -> CaffeError:
-    token, message, cure = fault
-    position = outline.position(token.start, token.end)
-    return CaffeError(message, help=cure, position=position, layer=_layer_name(outline, path, seen))
+def _as_list(entries: list[Entry], text: str) -> Iterator[tuple[int, int, str]]:
+    """Edits that put the values of a field that forks repeat into one that BVLC's schema lets repeat."""
+    values = ", ".join(entry.value.text for entry in entries)
+    form = (
+        REPEATED_IN_FORKS[entries[0].field.full_name] if len(entries) > 1 else f"{entries[0].name.text}: %s"
+    )
+    ends = {entry.name.start: entry.value.end for entry in entries}
+    for index, (start, end) in enumerate(ends.items()):
+        closed = _LIST_END.match(text, end)
+        yield start, closed.end() if closed else end, "" if index else form % values
+
+
+def _is_unknown_old_type(entry: Entry) -> bool:
+    text = entry.value.text
+    is_type = entry.field.full_name == "caffe.V1LayerParameter.type"
+    return is_type and text.isidentifier() and text not in _V1_LAYER.enum_values_by_name
 
 
 def _layer_name(outline: Outline, path: FieldPath, seen: dict[FieldPath, Entry]) -> str | None:
@@ -55,8 +122,11 @@ def _layer_name(outline: Outline, path: FieldPath, seen: dict[FieldPath, Entry])
     return None
 
 
-def _stray(token: Token) -> Fault | None:
+def _stray(token: Token, outline: Outline) -> Fault | None:
     """A character that cannot begin any token."""
+    if placeholder := _PLACEHOLDER.match(outline.text, token.start):
+        cure = "the file is a template: put a value here, or run the script that came with it"
+        return Token(placeholder[0], token.start), f"{quoted(placeholder[0])} is a placeholder", cure
     if token.text in ('"', "'"):
         return token, "the string is not closed on this line", f"end it with {token.text}"
     if token.text == "/":
@@ -84,36 +154,40 @@ def _shown(token: Token) -> str:
     return "the end of the file" if not text else printable(text) if text[0] in "\"'" else quoted(text)
 
 
-def _bad_token(stop: Unexpected, seen: dict[FieldPath, Entry]) -> Fault:
+def _bad_token(stop: Unexpected, seen: dict[FieldPath, Entry], outline: Outline) -> Fault:
     token, parent = stop.token, seen.get(stop.path)
-    if stray := _stray(token):
+    if stray := _stray(token, outline):
         return stray
     if stop.wanted == "a field name":
         if parent and not token.text:
             return parent.value, f'this "{parent.value.text}" is never closed', "the file may be cut short"
         if not parent and token.text in "}>":
             return token, f'this "{token.text}" closes nothing', "remove it, or an earlier one"
-        if token.text.isidentifier():
-            owner = parent.name.text if parent else "a net" if stop.owner == _NET else "a solver"
-            return token, f"{owner} has no field {_shown(token)}", _field_cure(stop, seen)
     return token, f"expected {stop.wanted}, found {_shown(token)}", None
 
 
-def _field_cure(stop: Unexpected, seen: dict[FieldPath, Entry]) -> str:
-    name, owner, path = stop.token.text, stop.owner, stop.path
-    if not path and name in (_SOLVER if owner == _NET else _NET).fields_by_name:
-        return "that is a solver's field" if owner == _NET else "that is a net's field"
-    if owner == _LAYER and name in ("blobs_lr", "weight_decay", "blob_share_mode"):
+def _unknown_field(field: Stranger, seen: dict[FieldPath, Entry]) -> Fault:
+    parent = seen.get(field.path)
+    owner = parent.name.text if parent else "a net" if field.owner.name == _NET.name else "a solver"
+    return field.name, f"{owner} has no field {_shown(field.name)}", _field_cure(field, seen)
+
+
+def _field_cure(field: Stranger, seen: dict[FieldPath, Entry]) -> str:
+    name, owner, path = field.name.text, field.owner, field.path
+    if (cure := forks.cure_for(name, owner.fields_by_name, owner.name)).startswith("the fork"):
+        return cure
+    if not path and name in (_SOLVER if owner.name == _NET.name else _NET).fields_by_name:
+        return "that is a solver's field" if owner.name == _NET.name else "that is a net's field"
+    if owner.name == _LAYER.name and name in ("blobs_lr", "weight_decay", "blob_share_mode"):
         return f"that is old syntax for param {{ lr_mult: ... decay_mult: ... }}; {_UPGRADE}"
-    if owner == _V1_LAYER and name in _LAYER.fields_by_name:
+    if owner.name == _V1_LAYER.name and name in _LAYER.fields_by_name:
         return f'"layers" is the old syntax, which lacks it: use "layer" throughout; {_UPGRADE}'
     if any(name in seen[at].field.containing_type.fields_by_name for at in _ancestors(path, seen)):
-        return 'a "}" may be missing before it'
+        return _UNCLOSED
     homes = [f.name for f in owner.fields if f.message_type and name in f.message_type.fields_by_name]
     if homes and path:
         return f"it belongs inside {' or '.join(homes[:4])}"
-    unknown = "it may be from a fork of Caffe; unknown fields are never skipped, since they change results"
-    return did_you_mean(name, owner.fields_by_name) or unknown
+    return cure
 
 
 def _ancestors(path: FieldPath, seen: dict[FieldPath, Entry]) -> list[FieldPath]:
@@ -122,14 +196,14 @@ def _ancestors(path: FieldPath, seen: dict[FieldPath, Entry]) -> list[FieldPath]
 
 def _bad_entry(entry: Entry, seen: dict[FieldPath, Entry], outline: Outline) -> Fault | None:
     path, field, name, value = entry
-    if path in seen:
+    if path in seen and field.full_name not in REPEATED_IN_FORKS:
         line = outline.position(seen[path].name.start, 0).line
         return name, f'"{name.text}" is given twice', f"remove this one, or the one on line {line}"
     if field.message_type:
-        if field.containing_type == _LAYER and name.text == "param" and value.text.startswith('"'):
+        if field.containing_type.name == _LAYER.name and name.text == "param" and value.text.startswith('"'):
             return value, "param takes a message", f"write param {{ name: {_shown(value)} }}"
         return None
-    if stray := _stray(value):
+    if stray := _stray(value, outline):
         return stray
     with suppress(text_format.ParseError, ValueError):
         if value.text != "[":
@@ -146,9 +220,13 @@ def _wanted(field: Any, text: str) -> tuple[str, str | None]:
     bare = text.strip("\"'")
     if text == "[" and not is_repeated(field):
         return "one value", None
-    if field.name == "type" and field.containing_type == _V1_LAYER and is_string:
+    if field.name == "type" and field.containing_type.name == _V1_LAYER.name and is_string:
         return 'a bare word in the old "layers" syntax', 'write "layer" in place of "layers"'
-    if field.name == "type" and field.containing_type == _LAYER and text in _V1_LAYER.enum_values_by_name:
+    if (
+        field.name == "type"
+        and field.containing_type.name == _LAYER.name
+        and text in _V1_LAYER.enum_values_by_name
+    ):
         return "a quoted name", f'a bare type is the old syntax of "layers"; {_UPGRADE}'
     if field.type in (field.TYPE_STRING, field.TYPE_BYTES):
         if not is_string:

@@ -15,6 +15,13 @@ STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
 # protobuf's tokens, but for taking adjacent strings as one.
 _TOKEN = re.compile(rf"#.*|((?:{STRING})(?:(?:\s|#.*+)*+(?:{STRING}))*+|[\w.+-]+|[^ \t\r\n\f\v])", re.ASCII)
 _CLOSERS = {"{": "}", "<": ">"}
+# BVLC's fields of one value that forks repeat. Where a file does, the values are read into another field.
+REPEATED_IN_FORKS = {
+    "caffe.PoolingParameter.kernel_size": "kernel_shape { dim: [%s] }",
+    "caffe.PoolingParameter.stride": "stride_shape { dim: [%s] }",
+    "caffe.PoolingParameter.pad": "pad_shape { dim: [%s] }",
+    "caffe.SolverParameter.device_id": "device_ids: [%s]",
+}
 
 
 class Token(NamedTuple):
@@ -35,6 +42,15 @@ class Entry(NamedTuple):
     value: Token
 
 
+class Stranger(NamedTuple):
+    """A field that the message `owner` at `path` does not have. It has been skipped, up to `end`."""
+
+    path: FieldPath
+    owner: Any
+    name: Token
+    end: int
+
+
 class Unexpected(Exception):
     """`token` stands where `wanted` should, within the message of type `owner` at `path`."""
 
@@ -51,7 +67,7 @@ def is_repeated(field: Any) -> bool:
 
 
 class _Walk:
-    """The schema has no cycle and an unknown field ends the walk, so the recursion is shallow."""
+    """The schema has no cycle and unknown fields are skipped in a loop, so the recursion is shallow."""
 
     def __init__(self, text: str) -> None:
         self.rest = tokens(text)
@@ -65,16 +81,30 @@ class _Walk:
     def skip(self, *texts: str) -> bool:
         return self.token.text in texts and bool(self.take())
 
-    def message(self, owner: Any, path: FieldPath, closer: str) -> Iterator[Entry]:
+    def skip_value(self) -> int:
+        """Gives where it ends."""
+        self.skip(":")
+        depth = 0
+        while True:
+            token = self.take()
+            depth += (token.text in ("{", "<", "[")) - (token.text in ("}", ">", "]"))
+            if depth <= 0 or not token.text:
+                return token.end
+
+    def message(self, owner: Any, path: FieldPath, closer: str) -> Iterator[Entry | Stranger]:
         counts: Counter[str] = Counter()
         while self.token.text != closer:
             name = self.take()
             field = owner.fields_by_name.get(name.text) if name.text.isidentifier() else None
+            if field is None and name.text.isidentifier():
+                yield Stranger(path, owner, name, self.skip_value())
+                self.skip(",", ";")
+                continue
             if field is None:
                 raise Unexpected(name, "a field name", path, owner)
             if not self.skip(":") and not field.message_type:
                 raise Unexpected(self.token, f'":" after "{name.text}"', path, owner)
-            listed = is_repeated(field) and self.skip("[")
+            listed = (is_repeated(field) or field.full_name in REPEATED_IN_FORKS) and self.skip("[")
             more = not (listed and self.skip("]"))
             while more:
                 at = (*path, name.text, counts[name.text]) if is_repeated(field) else (*path, name.text)
@@ -98,9 +128,13 @@ class Outline:
     def __init__(self, text: str, file: str, descriptor: Any) -> None:
         self.text, self.file, self.descriptor = text, file, descriptor
 
-    def entries(self) -> Iterator[Entry]:
-        """Every field in file order. Raises Unexpected where the text breaks the grammar or the schema."""
+    def entries(self) -> Iterator[Entry | Stranger]:
+        """Every field in file order. Raises Unexpected where the text breaks the grammar."""
         return _Walk(self.text).message(self.descriptor, (), "")
+
+    @cached_property
+    def is_balanced(self) -> bool:
+        return not sum((text in _CLOSERS) - (text in ("}", ">")) for text, _ in tokens(self.text))
 
     @cached_property
     def _line_starts(self) -> list[int]:
@@ -118,7 +152,7 @@ class Outline:
     def _spans(self) -> dict[FieldPath, tuple[int, int]]:
         spans: dict[FieldPath, tuple[int, int]] = {}
         previous = None
-        for path, field, name, value in self.entries():
+        for path, field, name, value in (entry for entry in self.entries() if isinstance(entry, Entry)):
             if name == previous:  # a later item of a [list]
                 spans[path] = value.start, value.end
             else:

@@ -11,7 +11,7 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from minicaffe.errors import CaffeError, Position, printable
-from minicaffe.formats import binary
+from minicaffe.formats import binary, forks, plugins
 from minicaffe.formats.diagnosis import diagnose
 from minicaffe.formats.document import Document
 from minicaffe.formats.outline import STRING, Outline, tokens
@@ -27,10 +27,10 @@ _LAYER_START = re.compile(r"layers?\s*+:?\s*+[{<]")
 _PLAIN = re.compile(rf"""(?:[\t-\r !$-&(-~]++|#.*+|{STRING})*+""")
 
 
-def read(path: PathLike, text: str | None = None) -> Document:
-    """A net or a solver, whichever the file holds. `text` stands in for its contents."""
-    text = read_definition(path) if text is None else text
-    return _load(text, os.fspath(path), _kind(text) or NetParameter, path)
+def read(path: PathLike, unknown: list[CaffeError] | None = None) -> Document:
+    """A net or a solver, whichever the file holds. Given `unknown`, such fields go there."""
+    text = read_definition(path)
+    return _load(text, os.fspath(path), _kind(text) or NetParameter, path, unknown)
 
 
 def read_net(path: PathLike) -> Document:
@@ -51,7 +51,8 @@ def parse_solver(text: str, name: str = "<string>") -> Document:
 
 def write(message: Message, path: PathLike) -> None:
     with atomic_write(path) as file:
-        file.write(text_format.MessageToString(message, as_utf8=True).encode())
+        whole = plugins.converted(message, plugins.extended(type(message)))
+        file.write(text_format.MessageToString(whole, as_utf8=True).encode())
 
 
 def read_definition(path: PathLike) -> str:
@@ -72,22 +73,44 @@ def _kind(text: str) -> Any:
     return None
 
 
-def _load(text: str, name: str, kind: Any, path: PathLike | None = None) -> Document:
-    outline = Outline(text, printable(name), kind.DESCRIPTOR)
+def _load(
+    text: str, name: str, kind: Any, path: PathLike | None = None, unknown: list[CaffeError] | None = None
+) -> Document:
+    outline = Outline(text, printable(name), plugins.extended(kind).DESCRIPTOR)
     if surplus := next(itertools.islice(_LAYER_START.finditer(text), MAX_LAYERS, None), None):
         message = f"the net is over the limit of {MAX_LAYERS:,} layers"
         raise CaffeError(message, position=outline.position(*surplus.span()))
-    parsed = kind()
     try:
-        if not _PLAIN.fullmatch(text):
-            raise text_format.ParseError("unexpected character")
-        text_format.Parse(text, parsed)
-    except (text_format.ParseError, ValueError) as error:
-        where = Position(outline.file, 1)
-        fault = diagnose(outline) or CaffeError(printable(str(error)[:200]), position=where)
-        if _kind(text) not in (kind, None) and fault.message.startswith(("a net has", "a solver has")):
-            given, wanted = ("solver", "net") if kind is NetParameter else ("net", "solver")
-            fault.help = f"this is a {given} file, where a {wanted} is needed"
-        raise fault from None
+        parsed = _parse(text, kind)
+    except (text_format.ParseError, ValueError):
+        plugins.load_installed()
+        outline = Outline(text, outline.file, plugins.extended(kind).DESCRIPTOR)
+        parsed = _parse_with_care(outline, kind, unknown)
     document = Document(parsed, path, outline.locate)
     return upgrade_net(document) if kind is NetParameter else upgrade_solver(document)
+
+
+def _parse(text: str, kind: Any) -> Any:
+    if not _PLAIN.fullmatch(text):
+        raise text_format.ParseError("unexpected character")
+    return plugins.converted(text_format.Parse(text, plugins.extended(kind)()), kind)
+
+
+def _parse_with_care(outline: Outline, kind: Any, unknown: list[CaffeError] | None) -> Any:
+    """For a text that protobuf refuses as it stands."""
+    faults, readable = diagnose(outline)
+    if (
+        faults
+        and _kind(outline.text) not in (kind, None)
+        and faults[0].message.startswith(("a net has", "a solver has"))
+    ):
+        given, wanted = ("solver", "net") if kind is NetParameter else ("net", "solver")
+        faults[0].help = f"this is a {given} file, where a {wanted} is needed"
+    for fault in faults:
+        if unknown is None or not isinstance(fault, forks.Unknown):
+            raise fault
+        unknown.append(fault)
+    try:
+        return _parse(readable, kind)
+    except (text_format.ParseError, ValueError) as error:
+        raise CaffeError(printable(str(error)[:200]), position=Position(outline.file, 1)) from None

@@ -14,7 +14,7 @@ _Moves = dict[FieldPath, FieldPath | None]
 
 SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")  # by the old enum's number
 
-_SPELLINGS = "AbsVal ArgMax BNLL HDF5Data HDF5Output Im2col LRN MVN ReLU ReLU6 TanH"
+_SPELLINGS = "AbsVal ArgMax BN BNLL HDF5Data HDF5Output Im2col LRN MVN ReLU ReLU6 TanH"
 _IRREGULAR = {name.upper(): name for name in _SPELLINGS.split()} | {
     "SOFTMAXLOSS": "SoftmaxWithLoss",
     "NONE": "",
@@ -99,7 +99,11 @@ def _upgrade_net(document: Document) -> _Moves:
     for name in ("layers", "input", "input_shape", "input_dim"):
         net.ClearField(name)
     for layer in net.layer:
-        if layer.type == "BatchNorm" and len(layer.param) == 3:
+        if layer.convolution_param.HasField("hole") and not layer.convolution_param.dilation:
+            layer.convolution_param.dilation.append(layer.convolution_param.hole)
+            layer.convolution_param.ClearField("hole")
+        has_scale = any(map(layer.batch_norm_param.HasField, ("scale_filler", "bias_filler")))
+        if layer.type == "BatchNorm" and len(layer.param) == 3 and not has_scale:
             for param in layer.param:
                 param.lr_mult = param.decay_mult = 0
     return moves

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minicaffe.layers.geometry import Footprint
-from minicaffe.layers.registry import known_class
+from minicaffe.layers.registry import described_class
 from minicaffe.proto.caffe_pb2 import LayerParameter
 
 
@@ -30,7 +30,7 @@ class CoordMap(NamedTuple):
 
 
 def footprint_of(spec: LayerParameter) -> Footprint | None:
-    return known_class(spec.type).footprint(spec)
+    return described_class(spec).footprint(spec)
 
 
 def map_of(footprint: Footprint | None) -> CoordMap | None:

@@ -10,6 +10,8 @@ from minicaffe.errors import CaffeError
 from minicaffe.graph.coordinates import CoordMap, footprint_of, map_of
 from minicaffe.proto.caffe_pb2 import LayerParameter
 
+HED = "s9xie/hed"  # the fork in which a Crop with no parameters computes its offsets
+
 # The blob that a chain of mapped layers starts from, and the map from there.
 Frame = tuple[Hashable, CoordMap]
 
@@ -21,6 +23,9 @@ def settle_offsets(layers: Sequence[LayerParameter], as_hed: bool = False) -> di
     first; otherwise it gets a warning if the two differ. A Crop whose offsets cannot be computed keeps
     `computed_offset`, for which the layer refuses to be built.
     """
+    for spec in layers:
+        if spec.type == "AutoCrop" and not spec.crop_param.offset:
+            spec.crop_param.computed_offset = True
     if not any(map(_lacks_offsets, layers)):
         return {}
     frames: dict[str, Frame] = {}
@@ -34,9 +39,7 @@ def settle_offsets(layers: Sequence[LayerParameter], as_hed: bool = False) -> di
         elif offsets and any(offsets):
             shown = " and ".join(map(str, offsets))
             message = f"with no crop_param the offset is 0, as in BVLC Caffe, but HED's fork computes {shown}"
-            cure = (
-                "if it was trained in that fork, run minicaffe upgrade --crop-offsets; else add crop_param {}"
-            )
+            cure = "use --fork s9xie/hed or minicaffe upgrade --crop-offsets for that; else add crop_param {}"
             warnings[index] = CaffeError(message, help=cure, field=("type",))
         frame = _follow(spec, below[0], offsets) if below else None
         for place, name in enumerate(spec.top):
@@ -45,7 +48,9 @@ def settle_offsets(layers: Sequence[LayerParameter], as_hed: bool = False) -> di
 
 
 def _lacks_offsets(spec: LayerParameter) -> bool:
-    return spec.type == "Crop" and (spec.crop_param.computed_offset or not spec.HasField("crop_param"))
+    return spec.type in ("Crop", "AutoCrop") and (
+        spec.crop_param.computed_offset or not spec.HasField("crop_param")
+    )
 
 
 def _follow(spec: LayerParameter, frame: Frame, offsets: list[int] | None) -> Frame | None:

@@ -11,10 +11,10 @@ from minicaffe.backends.ops import Shape
 from minicaffe.errors import CaffeError, MissingData, quoted
 from minicaffe.formats.document import Document
 from minicaffe.graph import params, wiring
-from minicaffe.graph.crop_offsets import settle_offsets
+from minicaffe.graph.crop_offsets import HED, settle_offsets
 from minicaffe.graph.node import Node
 from minicaffe.layers.base import MANY, Context, Source
-from minicaffe.layers.registry import layer_class
+from minicaffe.layers.registry import chosen_fork, class_for
 from minicaffe.proto.caffe_pb2 import NetState
 
 
@@ -33,14 +33,16 @@ class Graph:
         stages: Iterable[str] = (),
         static: bool = False,
         seed: int = 0,
+        fork: str | None = None,
     ) -> None:
         net = document.message
         self.document, self.static, self.seed = document, static, seed
         self.name: str = net.name
         self.phase = phase
+        self.fork: str | None = fork or chosen_fork() or net.fork or None
         self.errors: list[CaffeError] = []
         self.nodes = self._select(NetState(phase=phase, level=level, stage=[*net.state.stage, *stages]))  # type: ignore[arg-type]
-        crops = settle_offsets([node.spec for node in self.nodes])
+        crops = settle_offsets([node.spec for node in self.nodes], as_hed=self.fork == HED)
         self._notes = [(self.nodes[index], warning) for index, warning in crops.items()]
         self.nodes = wiring.with_splits(self.nodes)
         for index, node in enumerate(self.nodes):
@@ -80,7 +82,11 @@ class Graph:
         node.loss_weights = [0.0] * len(node.tops)
         if not spec.HasField("phase"):
             spec.phase = self.phase  # type: ignore[assignment]
-        cls = layer_class(spec.type)
+        cls, doubt = class_for(spec, self.fork)
+        if doubt and not self.static:
+            raise doubt
+        if doubt:
+            self._notes.append((node, doubt))
         if cls.is_loss and not node.tops:
             node.tops = [wiring.AUTOMATIC]
         node.loss_weights = [float(cls.is_loss and place == 0) for place in range(len(node.tops))]

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from minicaffe.engine.report import check_memory
 from minicaffe.errors import CaffeError, FieldPath, MissingData, quoted, shape_text
 from minicaffe.formats.document import Document
+from minicaffe.formats.forks import Unknown
 from minicaffe.formats.paths import resolve
 from minicaffe.graph import Graph
 from minicaffe.graph.params import lacks_filler, starts_as_intended, zero_weights_warning
 from minicaffe.inspection.states import describe
 from minicaffe.layers.batch_norm import BatchNorm
+from minicaffe.layers.registry import variants_of
 from minicaffe.proto.caffe_pb2 import TRAIN, NetParameter
 from minicaffe.solver import settings
 from minicaffe.solver.settings import NetChoice
@@ -33,6 +35,15 @@ class Findings:
 def check_nets(choices: Iterable[NetChoice], findings: Findings, pretrained: bool = False) -> None:
     for choice in choices:
         graph = Graph(*choice, static=True)
+        if graph.errors and not graph.fork and (valid := _valid_in_forks(choice, graph)):
+            names = " or ".join(str(each.fork) for each in valid)
+            first = graph.errors[0]
+            message = f"the net is valid only as a fork reads it; otherwise {first.message}"
+            cure = f"run it with --fork {names}, or minicaffe.set_fork"
+            findings.warnings.append(
+                CaffeError(message, help=cure, position=first.position, layer=first.layer)
+            )
+            graph = valid[0]
         findings.graphs.append((describe(choice), graph))
         findings.errors += graph.errors
         findings.warnings += graph.warnings
@@ -45,6 +56,17 @@ def check_nets(choices: Iterable[NetChoice], findings: Findings, pretrained: boo
                 check_memory(graph, 4)
             except CaffeError as error:
                 findings.warnings.append(error)  # it may be meant for another machine
+
+
+def _valid_in_forks(choice: NetChoice, failed: Graph) -> list[Graph]:
+    """The net as each fork builds it that has its own meaning for one of the layers, if that mends it."""
+    if any(isinstance(error, Unknown) for error in failed.errors):
+        return []
+    forks = (
+        each.forks[0] for node in failed.nodes for each in variants_of(node.type) if each.possible(node.spec)
+    )
+    graphs = (Graph(*choice, static=True, fork=fork) for fork in dict.fromkeys(forks))
+    return [graph for graph in graphs if not graph.errors]
 
 
 def _bad_starts(graph: Graph) -> Iterable[CaffeError]:

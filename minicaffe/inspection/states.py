@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from minicaffe.formats.document import Document
 from minicaffe.graph.wiring import is_included
+from minicaffe.layers.registry import known_class
 from minicaffe.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetState, Phase
 from minicaffe.solver.settings import NetChoice
 
@@ -23,7 +24,7 @@ def states_of(
     """
     options = [
         _Option.of(choice)
-        for tried in ((TRAIN, TEST) if phase is None else (phase,))
+        for tried in (_phases_of(net) if phase is None else (phase,))
         for choice in islice(_candidates(net, tried, level, stages), MOST_TRIED)
     ]
     options = sorted(
@@ -37,6 +38,22 @@ def states_of(
             covered.setdefault(choice.phase, set()).update(used)
             chosen.append(choice)
     return sorted(chosen, key=lambda choice: choice.phase)
+
+
+def _phases_of(net: Document) -> tuple[int, ...]:
+    """A deploy net has only TEST: it is fed by its caller, has no loss, and no rule of it names TRAIN."""
+    for spec in net.message.layer:
+        trains = any(
+            rule.HasField("phase") and rule.phase == TRAIN for rule in (*spec.include, *spec.exclude)
+        )
+        if (
+            trains
+            or spec.loss_weight
+            or known_class(spec.type).is_loss
+            or not (spec.bottom or spec.type == "Input")
+        ):
+            return TRAIN, TEST
+    return (TEST,)
 
 
 class _Option(NamedTuple):

@@ -12,6 +12,7 @@ import numpy as np
 
 from minicaffe.backends.ops import Array, Cache, Key, Ops, Shape
 from minicaffe.errors import CaffeError, FieldPath
+from minicaffe.formats.plugins import converted, extended
 from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.geometry import POINTWISE, Footprint
 from minicaffe.proto.caffe_pb2 import FillerParameter, LayerParameter
@@ -95,14 +96,16 @@ class Layer:
     saves_top: bool = False  # backward needs only the top, and gets it as the blob then holds it
     script: Any = None  # a user's `caffe.Layer`, which makes its own parameter blobs and sizes its own tops
 
+    schema: ClassVar[str] = ""  # a plug-in's messages and fields, as they stand in its fork's caffe.proto
     family: ClassVar[Family] = Family.OTHER
     keeps_positions: ClassVar[bool] = False  # each output lies where its input does; see `footprint`
     allows_bfloat16: ClassVar[bool] = False  # may take and give it, under mixed precision
     sized_by_values: ClassVar[bool] = False  # the tops may be smaller than `shapes` says
+    exports_any_size: ClassVar[bool] = True  # if not, `to_onnx` holds only for other batch sizes
     takes_sequences: ClassVar[bool] = False  # axis 0 is time, and axis 1 the batch
 
     def __init__(self, spec: LayerParameter, context: Context) -> None:
-        self.spec = spec
+        self.spec: LayerParameter = converted(spec, extended(LayerParameter)) if self.schema else spec
         self.context = context
         self.phase = context.phase
         self.warnings: list[CaffeError] = []
@@ -136,6 +139,10 @@ class Layer:
         Work for an input whose `run.needs` is false may be skipped.
         """
         return None
+
+    def from_stored(self, arrays: list[Any]) -> list[Any]:
+        """The layer's blobs in a weights file, put in the order of `params`."""
+        return arrays
 
     def review(self, *params: Any, **_: Any) -> None:
         """Before the first pass, `warn` of what is suspect in the parameters, each given as a function."""

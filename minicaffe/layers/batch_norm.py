@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,12 +74,9 @@ class BatchNorm(Layer):
 
     def setup(self) -> None:
         settings = self.spec.batch_norm_param
-        for name in ("scale_bias", "update_global_stats"):
-            if getattr(settings, name):
-                cure = "remove it, and add a Scale layer" if name == "scale_bias" else "remove it"
-                raise self.error(
-                    f"batch_norm_param.{name}", f"{name} is from a fork, and is not supported", cure
-                )
+        if settings.update_global_stats:
+            message = "update_global_stats is from a fork, and is not supported"
+            raise self.error("batch_norm_param.update_global_stats", message, "remove it")
         self.eps, self.fraction = settings.eps, settings.moving_average_fraction
         self.frozen = (
             settings.use_global_stats if settings.HasField("use_global_stats") else self.phase == TEST
@@ -142,6 +139,15 @@ class BatchNorm(Layer):
         statistics = (means * factor, variances * factor) if self.frozen else onnx_moments(b, x)
         identity = np.ones_like(means), np.zeros_like(means)
         return x.op("BatchNormalization", *identity, *statistics, epsilon=self.eps)
+
+    def from_stored(self, arrays: list[Any]) -> list[Any]:
+        if len(arrays) > 3:
+            message = f"the weights have {len(arrays)} blobs for it, as in NVIDIA's and Xilinx's forks, not 3"
+            cure = (
+                "for NVIDIA's set scale_bias: true in batch_norm_param; for Xilinx's, --fork Xilinx/Vitis-AI"
+            )
+            raise self.error("type", message, cure)
+        return arrays
 
 
 def onnx_moments(b: Builder, x: Value) -> tuple[Value, Value]:

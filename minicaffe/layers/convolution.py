@@ -23,23 +23,25 @@ class Sliding(Layer):
     """Axes before `axis` are the batch, `axis` holds the channels, and the rest are spatial."""
 
     family = Family.CONVOLUTION
+    param_name = "convolution_param"
 
     def setup(self) -> None:
-        self.settings = self.spec.convolution_param
+        self.settings: Any = getattr(self.spec, self.param_name)
+        self.channel_axis: int = getattr(self.settings, "axis", 1)
         self._windows: dict[int, Window] = {}
 
     def _per_axis(self, name: str, short: str | None, rank: int, least: int) -> Shape:
-        settings, field = self.settings, f"convolution_param.{name}"
+        settings, field = self.settings, f"{self.param_name}.{name}"
         values = per_axis(settings, name)
         if short and (settings.HasField(f"{short}_h") or settings.HasField(f"{short}_w")):
             if getattr(settings, name):
                 raise self.error(field, f"give either {name}, or {short}_h and {short}_w, but not both")
-            field, name = f"convolution_param.{short}_h", f"each of {short}_h and {short}_w"
+            field, name = f"{self.param_name}.{short}_h", f"each of {short}_h and {short}_w"
             if rank != 2:
                 raise self.error(field, f"{name} needs 2 spatial axes, but the bottom has {rank}")
         if not values and rank and name == "kernel_size":
             raise self.error(
-                "convolution_param", "the kernel has no size", "set kernel_size in convolution_param"
+                self.param_name, "the kernel has no size", f"set kernel_size in {self.param_name}"
             )
         if len(values) not in (0, 1, rank):
             message = f"{name} has {len(values)} values, but the bottom has {rank} spatial axes"
@@ -63,7 +65,7 @@ class Sliding(Layer):
 
     def parts(self, x: Shape) -> tuple[Shape, int, Shape]:
         """The batch axes, the channel count and the spatial axes."""
-        axis = self.axis(self.settings.axis, x, "convolution_param.axis")
+        axis = self.axis(self.channel_axis, x, f"{self.param_name}.axis")
         return x[:axis], x[axis], x[axis + 1 :]
 
     def output_size(self, size: Shape) -> Shape:
@@ -78,7 +80,7 @@ class Sliding(Layer):
                 f"a {shape_text(window.extent)} kernel with pad {shape_text(window.pad)} "
                 f"leaves nothing of a {shape_text(size)} image"
             )
-            raise self.error("convolution_param", message, "use a larger input, or change the kernel or pad")
+            raise self.error(self.param_name, message, "use a larger input, or change the kernel or pad")
         return *batch, channels, *result
 
     def images(self, run: Run, x: Array, batch_axes: int) -> Array:
@@ -88,11 +90,11 @@ class Sliding(Layer):
 
     @classmethod
     def footprint(cls, spec: LayerParameter) -> Footprint:
-        return Footprint.read(spec.convolution_param)
+        return Footprint.read(getattr(spec, cls.param_name))
 
     @classmethod
     def details(cls, spec: LayerParameter) -> list[str]:
-        group = spec.convolution_param.group
+        group = getattr(spec, cls.param_name).group
         return cls.footprint(spec).words() + [f"group {group}"] * (group > 1)
 
 
@@ -119,14 +121,14 @@ class Convolution(Sliding):
 
     def outputs_and_groups(self, channels: int) -> tuple[int, int]:
         outputs, groups = (
-            positive(self, "convolution_param.num_output"),
-            positive(self, "convolution_param.group"),
+            positive(self, f"{self.param_name}.num_output"),
+            positive(self, f"{self.param_name}.group"),
         )
         if channels % groups or outputs % groups or not channels:
             message = (
                 f"group ({groups}) must divide the input's channels ({channels}) and num_output ({outputs})"
             )
-            raise self.error("convolution_param.group", message)
+            raise self.error(f"{self.param_name}.group", message)
         return outputs, groups
 
     def shapes(self, *bottoms: Shape) -> list[Shape]:
@@ -188,7 +190,8 @@ class Convolution(Sliding):
 
     @property
     def weight_filler(self) -> FillerParameter:
-        return self.settings.weight_filler
+        filler: FillerParameter = self.settings.weight_filler
+        return filler
 
     def multiply_adds(self, *bottoms: Shape) -> int:
         batch, _, size = self.parts(bottoms[0])
@@ -196,10 +199,8 @@ class Convolution(Sliding):
         return self.count * math.prod((*batch, *positions, *self.params(*bottoms)[0].shape))
 
     def to_onnx(self, b: Builder, *inputs: Value | np.ndarray) -> list[Value]:
-        if self.settings.axis % b.rank != 1 or b.rank < 3:
-            raise unsupported(
-                "a convolution of anything but N x C x spatial axes", "convolution_param", "axis"
-            )
+        if self.channel_axis % b.rank != 1 or b.rank < 3:
+            raise unsupported("a convolution of anything but N x C x spatial axes", self.param_name, "axis")
         kernel, stride, pad, dilation = self.window(b.rank - 2)
         window = {"kernel_shape": kernel, "strides": stride, "pads": pad * 2, "dilations": dilation}
         _, groups = self.outputs_and_groups(b.bottom_shapes[0][1])

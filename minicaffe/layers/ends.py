@@ -12,7 +12,7 @@ from minicaffe.layers.registry import register
 
 @register("Parameter")
 class Parameter(Layer):
-    """The top is a learned blob of the given `shape`, which starts at zero."""
+    """The top is a learned blob of the given `shape`, which starts at zero unless there is a `filler`."""
 
     bottom_count = (0, 0)
 
@@ -23,7 +23,8 @@ class Parameter(Layer):
         return shape
 
     def params(self) -> list[Param]:
-        return [Param(self.shapes())]
+        settings = self.spec.parameter_param
+        return [Param(self.shapes(), settings.filler if settings.HasField("filler") else None)]
 
     def forward(self, run: Run, blob: Array) -> tuple[Array, None]:
         return blob.copy(), None  # the solver updates the blob in its own memory

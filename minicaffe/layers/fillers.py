@@ -48,7 +48,9 @@ def fill(filler: FillerParameter, shape: Shape, rng: np.random.Generator) -> np.
         values[...] = _bilinear(shape[-1]) if kind == "bilinear" else filler.value
     elif kind in ("gaussian", "msra"):
         rng.standard_normal(dtype=np.float32, out=values)
-        values *= filler.std if kind == "gaussian" else math.sqrt(2 / _fan(filler, shape))
+        values *= (
+            filler.std if kind == "gaussian" else math.sqrt(2 / _fan(filler, shape) / (1 + filler.alpha**2))
+        )
         if kind == "gaussian" and filler.mean:
             values += filler.mean
         if filler.sparse >= 0:

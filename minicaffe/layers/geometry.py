@@ -13,7 +13,10 @@ from minicaffe.errors import shape_text
 def per_axis(settings: Any, name: str) -> Shape:
     """`kernel_size`, `stride`, `pad` or `dilation` as written: no value, one, or one for each axis."""
     known = settings.DESCRIPTOR.fields_by_name
-    sides = [f"{name.removesuffix('_size')}_{side}" for side in "hw"]
+    stem = name.removesuffix("_size")
+    if f"{stem}_shape" in known and settings.HasField(f"{stem}_shape"):
+        return tuple(getattr(settings, f"{stem}_shape").dim)
+    sides = [f"{stem}_{side}" for side in "hw"]
     if sides[0] in known and any(map(settings.HasField, sides)):
         return tuple(getattr(settings, side) for side in sides)
     values = getattr(settings, name, ())

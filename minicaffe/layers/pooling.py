@@ -11,7 +11,7 @@ import numpy as np
 from minicaffe.backends.ops import Array, Shape, Window
 from minicaffe.errors import shape_text
 from minicaffe.layers.base import Family, Layer, Run
-from minicaffe.layers.checks import need_images, positive
+from minicaffe.layers.checks import need_images, positive, wrong_shape
 from minicaffe.layers.exporting import LOWEST, Builder, Value, unsupported
 from minicaffe.layers.geometry import WHOLE, Footprint, per_axis
 from minicaffe.layers.registry import register
@@ -27,6 +27,7 @@ class Pool(NamedTuple):
     window: Window
     size: Shape
     round_up: bool = True
+    trims: bool = True  # drop a last window that begins in the padding
 
     @property
     @functools.lru_cache(maxsize=1024)  # noqa: B019 (a Pool is a plain value)
@@ -34,7 +35,7 @@ class Pool(NamedTuple):
         lengths = []
         for n, k, s, p in zip(self.size, *self.window[:3]):
             length = (math.ceil if self.round_up else math.floor)((n + 2 * p - k) / s) + 1
-            lengths.append(length - (any(self.window.pad) and (length - 1) * s >= n + p))
+            lengths.append(length - (self.trims and any(self.window.pad) and (length - 1) * s >= n + p))
         return tuple(lengths)
 
     def starts(self) -> list[np.ndarray]:
@@ -73,6 +74,44 @@ def _shares(pool: Pool) -> np.ndarray:
     return 1 / np.outer(*(np.clip(n + p - starts, 1, k) for starts, k, n, p in spans))
 
 
+class VolumePool(NamedTuple):
+    """Pooling over three axes: of each plane, and then along the first axis."""
+
+    planes: Pool
+    depth: Pool
+
+    @staticmethod
+    def of(pool: Pool) -> VolumePool:
+        planes = pool._replace(window=Window(*(part[1:] for part in pool.window)), size=pool.size[1:])
+        window = Window(*((part[0], rest) for part, rest in zip(pool.window, (1, 1, 0, 1))))
+        return VolumePool(
+            planes, pool._replace(window=window, size=(pool.size[0], math.prod(planes.output_size)))
+        )
+
+    @property
+    def output_size(self) -> Shape:
+        return self.depth.output_size[0], *self.planes.output_size
+
+    def forward(self, run: Run, x: Array, phase: int) -> tuple[Array, Any]:
+        (items, channels, depth), swap = x.shape[:3], run.xp.swapaxes
+        y, first = self.planes.forward(
+            run, run.ops.reshape(swap(x, 1, 2), (items * depth, channels, *x.shape[3:])), phase
+        )
+        y, second = self.depth.forward(
+            run, swap(run.ops.reshape(y, (items, depth, channels, self.depth.size[1])), 1, 2), phase
+        )
+        return run.ops.reshape(y, (items, channels, *self.output_size)), (first, second)
+
+    def backward(self, run: Run, winners: Any, dy: Array) -> Array:
+        (items, channels), depth, swap = dy.shape[:2], self.depth.size[0], run.xp.swapaxes
+        dy = self.depth.backward(
+            run, winners[1], run.ops.reshape(dy, (items, channels, *self.depth.output_size))
+        )
+        dy = run.ops.reshape(swap(dy, 1, 2), (items * depth, channels, *self.planes.output_size))
+        dx = self.planes.backward(run, winners[0], dy)
+        return swap(run.ops.reshape(dx, (items, depth, channels, *self.planes.size)), 1, 2)
+
+
 class Pooled(Layer):
     family = Family.POOLING
 
@@ -99,48 +138,67 @@ class Pooling(Pooled):
 
     An axis of size n becomes (n + 2 `pad` - kernel) / `stride` + 1, rounded up unless `round_mode` is FLOOR.
     MAX may have a second top: where each winner is in its plane.
+
+    As in the video forks, the bottom may be N x C x D x H x W, and `kernel_size`, `stride` and `pad` may each
+    be given for every axis.
     """
 
     top_count = (1, 2)
     allows_bfloat16 = True
+    trims = True
 
     def setup(self) -> None:
         settings = self.settings = self.spec.pooling_param
-        self.kernel = self._pair("kernel_size", "kernel")
-        self.stride, self.pad = self._pair("stride", "stride"), self._pair("pad", "pad")
-        if settings.global_pooling and (any(self.kernel + self.pad) or self.stride != (1, 1)):
+        self.method = settings.pool
+        self.kernel, self.stride, self.pad = map(self._sizes, ("kernel_size", "stride", "pad"))
+        if settings.global_pooling and (any(self.kernel + self.pad) or set(self.stride) != {1}):
             raise self.error("pooling_param.global_pooling", "global pooling takes no kernel, pad or stride")
         if not settings.global_pooling and min(self.kernel) < 1:
             raise self.error(
                 "pooling_param", "the kernel has no size", "set kernel_size, or global_pooling: true"
             )
-        if min(self.stride) < 1:
-            raise self.error("pooling_param.stride", "stride must be at least 1, got 0")
+        if min(self.stride) < 1 or min(self.pad) < 0:
+            raise self.error("pooling_param.stride", "stride must be at least 1, and pad cannot be negative")
         if len(self.spec.top) > 1 and settings.pool != MAX:
             raise self.error("top.1", "only MAX pooling has a second top")
         self.round_up = settings.ceil_mode and settings.round_mode == PoolingParameter.CEIL
 
-    def _pair(self, name: str, short: str) -> Shape:
-        settings: Any = self.spec.pooling_param
+    def _sizes(self, name: str) -> Shape:
+        settings, short = self.spec.pooling_param, name.removesuffix("_size")
         given = [side for side in (f"{short}_h", f"{short}_w") if settings.HasField(side)]
         if len(given) == 1 or (given and settings.HasField(name)):
             raise self.error(
                 f"pooling_param.{given[0]}", f"give either {name}, or both {short}_h and {short}_w"
             )
-        return ((per_axis(settings, name) or (int(name == "stride"),)) * 2)[:2]
+        return per_axis(settings, name) or (int(name == "stride"),)
 
-    def pool(self, x: Shape) -> Pool:
-        window = Window(x[2:] if self.settings.global_pooling else self.kernel, self.stride, self.pad, (1, 1))
-        return Pool(self.settings.pool, window, x[2:], self.round_up)
+    def window(self, x: Shape) -> Window:
+        rank = len(x) - 2
+        parts = x[2:] if self.settings.global_pooling else self.kernel, self.stride, self.pad, (1,)
+        if any(len(part) not in (1, rank) for part in parts):
+            raise wrong_shape(
+                self, 0, x, f"have {max(map(len, parts))} axes after its channels, as the window has"
+            )
+        return Window(*(part * (rank // len(part)) for part in parts))
+
+    def pool(self, x: Shape) -> Pool | VolumePool:
+        pool = Pool(self.method, self.window(x), x[2:], self.round_up, self.trims)
+        return VolumePool.of(pool) if len(x) == 5 else pool
 
     def shapes(self, x: Shape) -> list[Shape]:
-        need_images(self, 0, x)
-        return [(*x[:2], *self.checked(self.pool(x), "pooling_param").output_size)] * len(self.spec.top)
+        if len(x) != 5:
+            need_images(self, 0, x)
+        elif len(self.spec.top) > 1 or self.method == STOCHASTIC:
+            raise wrong_shape(self, 0, x, "have 4 axes for a second top, or for STOCHASTIC pooling")
+        pool = self.pool(x)
+        for stage in pool if isinstance(pool, VolumePool) else [pool]:
+            self.checked(stage, "pooling_param")
+        return [(*x[:2], *pool.output_size)] * len(self.spec.top)
 
     def forward(self, run: Run, x: Array) -> tuple[list[Array], Any]:
         pool = self.pool(x.shape)
         y, winners = pool.forward(run, x, self.phase)
-        if len(self.spec.top) == 1 or winners is None:
+        if len(self.spec.top) == 1 or winners is None or isinstance(pool, VolumePool):
             return [y], (pool, winners)
         rows, columns = np.divmod(np.arange(math.prod(pool.window.kernel)), pool.window.kernel[1])
         tops, lefts = pool.starts()
@@ -172,41 +230,42 @@ class Pooling(Pooled):
                 y,
                 places.op("Mod", x.shape(2).op("ReduceProd")).floats(),
             ]  # ONNX counts through all planes
-        if settings.pool == PoolingParameter.MAX:
+        if self.method == MAX:
             return x.op("GlobalMaxPool") if settings.global_pooling else self._onnx_max_pool(x, 1)
-        if settings.pool == PoolingParameter.AVE:
+        if self.method == AVE:
             return self._onnx_average_pool(x)
         total = self._onnx_average_pool(x)  # STOCHASTIC, as TEST computes it
         return b.where(total > 0.0, self._onnx_average_pool(x * x) / total, 0.0)
 
-    def _onnx_window(self) -> tuple[dict[str, list[int]], np.ndarray, np.ndarray]:
+    def _onnx_window(self, b: Builder) -> tuple[dict[str, list[int]], np.ndarray, np.ndarray]:
         """Kernel and strides; the pad; and the far ends' pad with which rounding down gives Caffe's size.
 
         Runtimes disagree about ONNX's own `ceil_mode`, and this holds for every input size.
         """
-        kernel, stride, pad = np.array([self.kernel, self.stride, self.pad])
+        kernel, stride, pad, _ = np.array(self.window(b.bottom_shapes[0]))
         far = pad + (stride - 1) * self.round_up
         window = {"kernel_shape": kernel.tolist(), "strides": stride.tolist()}
-        return window, pad, np.minimum(far, kernel - 1) if pad.any() else far
+        return window, pad, np.minimum(far, kernel - 1) if pad.any() and self.trims else far
 
     def _onnx_max_pool(self, x: Value, outputs: int) -> list[Value]:
-        window, pad, far = self._onnx_window()
+        window, pad, far = self._onnx_window(x.builder)
         if (far >= window["kernel_shape"]).any():  # a window may hold only padding, which ONNX forbids
             if outputs > 1:
                 raise unsupported("the mask of pooling whose stride exceeds its kernel", "top")
-            x, far = x.op("Pad", [0] * 6 + far.tolist(), LOWEST), pad
+            x, far = x.op("Pad", [0, 0, *pad, 0, 0, *far], LOWEST), pad * 0
+            pad = far
         return x.builder.ops("MaxPool", outputs, x, pads=pad.tolist() + far.tolist(), **window)
 
     def _onnx_average_pool(self, x: Value) -> Value:
         if self.spec.pooling_param.global_pooling:
             return x.op("GlobalAveragePool")
-        window, pad, far = self._onnx_window()
+        window, pad, far = self._onnx_window(x.builder)
         if (far == pad).all():
             return x.op("AveragePool", pads=pad.tolist() * 2, count_include_pad=1, **window)
         # Caffe's divisor counts the declared padding, but not the overhang from rounding up.
         padded = x.op("Pad", [0, 0, *pad] * 2) if pad.any() else x
         overhang = np.minimum(far - pad, np.array(window["kernel_shape"]) - 1)
-        return padded.op("AveragePool", pads=[0, 0, *overhang.tolist()], **window)
+        return padded.op("AveragePool", pads=[0] * len(pad) + overhang.tolist(), **window)
 
 
 @register("SPP")

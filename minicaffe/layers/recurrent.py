@@ -200,7 +200,12 @@ class Recurrent(Layer):
                 "In ONNX the state of layer %s starts at zero in every call; expose_hidden makes it an input."
             )
             logger.warning(message, quoted(self.spec.name))
-        wx, bias, *later = (np.transpose(param) for param in others[count:])
+        return self.onnx_loop(b, x, cont, others[:count], others[count:])
+
+    def onnx_loop(
+        self, b: Builder, x: Value, cont: Value, others: Sequence[Value], blobs: Arrays
+    ) -> list[Value]:
+        wx, bias, *later = map(np.transpose, blobs)
         drive = x.reshape(0, 0, len(wx)) @ wx + bias
         if self.statics:
             drive = drive + others[0].op("Flatten") @ later.pop(0)
@@ -217,7 +222,7 @@ class Recurrent(Layer):
             h = o * c.op("Tanh")
             return [h, c, h]
 
-        given = [state.take(0) for state in others[self.statics : count]]
+        given = [state.take(0) for state in others[self.statics :]]
         first = given or [b.full(0.0, x.shape(1, 2), self.size)] * self.states
         body = b.body(step, self.states + 2)
         *last, h = b.ops(

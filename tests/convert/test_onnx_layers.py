@@ -1,6 +1,7 @@
 """Each layer's export against the layer itself, at its declared size and at others."""
 
 import caffe
+import fork_rows
 import numpy as np
 import onnx
 import pytest
@@ -165,6 +166,10 @@ CASES = [
         "PSROIPooling", "psroi_pooling", "output_dim: 1 group_size: 2 spatial_scale: 1.3", bottoms=[X, (9, 5)]
     ),
 ]
+CASES += [
+    case(kind, settings, [np.shape(each) if isinstance(each, list) else each for each in bottoms], len(tops))
+    for kind, settings, bottoms, tops, _ in [*fork_rows.DIFFERENTIABLE.values(), *fork_rows.ONLY_EXPORTED]
+]
 
 
 def names(field, prefix, count):
@@ -174,6 +179,8 @@ def names(field, prefix, count):
 @pytest.mark.parametrize("kind, settings, bottoms, tops", CASES)
 def test_layer(kind, settings, bottoms, tops):
     inputs = "".join(f'input: "x{i}" input_shape {{ dim: {list(s)} }}' for i, s in enumerate(bottoms or [X]))
+    kind, _, fork = kind.partition(" of ")
+    inputs += f' fork: "{fork}"'
     wiring = f"{names('bottom', 'x', len(bottoms))} {names('top', 'y', tops)}"
     document = parse_net(f'{inputs} layer {{ name: "it" type: "{kind}" {wiring} {settings} }}')
     net, random = caffe.Net(document, caffe.TEST), np.random.default_rng(0)
@@ -190,7 +197,10 @@ def test_layer(kind, settings, bottoms, tops):
             assert_allclose(found[exported.outputs[name]], wanted, rtol=1e-4, atol=2e-5, strict=True)
 
 
+NEED_MORE = {"Silence", "Unpooling"}  # a top to compare; a true mask
+
+
 def test_every_exporter_has_a_case():
     ours = [name for name in layer_type_list() if layer_class(name).__module__.startswith("minicaffe.")]
     exported = {name for name in ours if layer_class(name).to_onnx is not Layer.to_onnx}
-    assert {each.values[0] for each in CASES} == exported - {"Silence"}  # which has no top to compare
+    assert {each.values[0].split()[0] for each in CASES} == exported - NEED_MORE

@@ -33,7 +33,7 @@ def headlines(err, severity):
 def test_a_sound_net_shows_its_outputs(check):
     status, out, err = check(INPUT + FC % "")
     assert (status, err) == (0, "")
-    assert out == "TRAIN: 2 layers; outputs: fc (2x5)\nTEST: 2 layers; outputs: fc (2x5)\nfile: OK\n"
+    assert out == "TEST: 2 layers; outputs: fc (2x5)\nfile: OK\n"
 
 
 def test_absent_data_leaves_shapes_unknown(check):

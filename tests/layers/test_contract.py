@@ -3,6 +3,7 @@
 import contextlib
 from typing import NamedTuple
 
+import fork_rows
 import numpy as np
 import pytest
 import sketch
@@ -172,7 +173,8 @@ CASES = {
 # fmt: on
 
 # These bring data in, write it out, or run a user's code.
-TESTED_ELSEWHERE = {
+CASES |= {name: Case(*row) for name, row in (fork_rows.DIFFERENTIABLE | fork_rows.ONLY_TRAINED).items()}
+TESTED_ELSEWHERE = fork_rows.TESTED_ELSEWHERE | {
     *(
         "Data",
         "DummyData",
@@ -239,7 +241,7 @@ def assert_all_close(found, wanted, tolerance):
 
 def test_every_type_has_a_case():
     built_in = {name for name in layer_type_list() if layer_class(name).__module__.startswith("minicaffe.")}
-    assert built_in - TESTED_ELSEWHERE == {case.type for case in CASES.values()}
+    assert built_in - TESTED_ELSEWHERE == {case.type.split()[0] for case in CASES.values()}
 
 
 @each_case

@@ -15,8 +15,8 @@ X = (2, 4, 5, 6)
 
 # fmt: off
 CASES = [  # type, settings, bottom shapes, part of the message, the word that is underlined
-    ("AnnotatedData", "", [], "defined by SSD's fork", "type"),
-    ("Yolov3DetectionOutput", "", [X], "defined by MobileNet-YOLO", "type"),
+    ("RegionLoss", "", [], "the fork eric612/Caffe-YOLOv3-Windows has it", "type"),
+    ("Warp", "", [X, X], "choose one of NVlabs/PWC-Net, twhui/LiteFlowNet", "type"),
     ("ArgMax", "argmax_param { top_k: 5 axis: 1 }", [X], "only 4 values", "top_k"),
     ("Axpy", "", [(2, 3), X, X], "for each item and channel: 2x4", "bottom"),
     ("BN", "bn_param { frozen: true bn_mode: LEARN }", [X], "belongs to SegNet's BN", "bn_mode"),

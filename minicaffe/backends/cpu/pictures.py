@@ -80,3 +80,68 @@ def resize(planes: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarr
     out = np.empty((len(planes), down.shape[1], across.shape[1]), np.uint8)
     _resize(head(planes), _steps(planes), down, across, np.empty(2 * out.shape[2], np.int32), out)
     return out
+
+
+@kernel
+def _filter(image: Any, rows: Any, down: Any, columns: Any, across: Any, line: Any, out: Any) -> None:
+    planes, height, width = out.shape
+    for plane in range(planes):
+        for y in range(height):
+            line.fill(0)
+            for tap in range(rows.shape[1]):
+                source, weight = image[plane, rows[y, tap]], down[y, tap]
+                for x in range(len(line)):
+                    line[x] += weight * np.float32(source[x])
+            for x in range(width):
+                total = np.float32(0.5)
+                for tap in range(columns.shape[1]):
+                    total += across[x, tap] * line[columns[x, tap]]
+                out[plane, y, x] = np.int32(min(max(total, np.float32(0)), np.float32(255)))
+
+
+def filtered(image: np.ndarray, down: tuple[np.ndarray, ...], across: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Resize bytes. Each axis has, for each new pixel, a row of old ones and a row of their weights."""
+    out = np.empty((len(image), len(down[0]), len(across[0])), np.uint8)
+    _filter(
+        np.require(image, requirements=["C", "W"]), *down, *across, np.empty(image.shape[2], np.float32), out
+    )
+    return out
+
+
+@inlined
+def _byte(value: Any) -> Any:
+    return np.rint(min(max(value, np.float32(0)), np.float32(255)))
+
+
+@inlined
+def _level(hue: Any, turn: float, value: Any, chroma: Any) -> Any:
+    """One channel of a colour whose hue is in sixths of the circle."""
+    k = hue + np.float32(turn)
+    k = k - np.float32(6) if k >= 6 else k
+    return np.rint(value - chroma * min(max(min(k, np.float32(4) - k), np.float32(0)), np.float32(1)))
+
+
+@kernel
+def _recolour(blues: Any, greens: Any, reds: Any, saturation: Any, hue: Any) -> None:
+    f = np.float32
+    for index in range(len(blues)):
+        b, g, r = f(blues[index]), f(greens[index]), f(reds[index])
+        value = max(b, max(g, r))
+        spread = value - min(b, min(g, r))
+        sixths = g - b if value == r else b - r + f(2) * spread if value == g else r - g + f(4) * spread
+        h = np.rint(sixths * f(30) / max(spread, f(1)))
+        h = _byte((h + f(180) if h < 0 else h) + hue) / f(30)
+        h = h - f(6) if h >= 6 else h
+        chroma = value * _byte(np.rint(spread * f(255) / max(value, f(1))) * saturation) / f(255)
+        blues[index] = np.int32(_level(h, 1, value, chroma))
+        greens[index] = np.int32(_level(h, 3, value, chroma))
+        reds[index] = np.int32(_level(h, 5, value, chroma))
+
+
+def recoloured(image: np.ndarray, saturation: float, hue: float) -> np.ndarray:
+    """Scale the saturation of BGR bytes and add to their hue, in OpenCV's HSV of bytes, where hue runs to
+    180.
+    """
+    planes = np.array(image, order="C")
+    _recolour(*planes.reshape(3, -1), np.float32(saturation), np.float32(hue))
+    return planes

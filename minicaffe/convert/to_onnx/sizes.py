@@ -20,6 +20,7 @@ class Sizes:
         self._graph = copy.copy(graph)  # inference changes the nodes
         self._graph.nodes = list(map(copy.copy, graph.nodes))
         self._params = [node.params for node in graph.nodes]
+        self._first_sizes = self._fixed_sizes()
         self._shapes: dict[str, Shape] = graph.shapes  # type: ignore[assignment]
         self._inputs = {name: self._shapes[name] for name in graph.inputs}
         self._dims: dict[Axis, str | None] = {}  # those that vary, with their names
@@ -96,4 +97,10 @@ class Sizes:
             self._graph.infer(inputs)
         except CaffeError:
             return None
+        if self._fixed_sizes() != self._first_sizes:
+            return None
         return self._graph.shapes if [node.params for node in self._graph.nodes] == self._params else None  # type: ignore[return-value]
+
+    def _fixed_sizes(self) -> list[Shape]:
+        nodes = (node for node in self._graph.nodes if not node.layer.exports_any_size)
+        return [shape[1:] for node in nodes for shape in node.bottom_shapes]

@@ -6,8 +6,11 @@
 from __future__ import annotations
 
 from types import ModuleType
+from typing import Any
 
 import numpy as np
+
+from minicaffe.backends.ops import Shape
 
 
 def kernels() -> ModuleType:
@@ -41,3 +44,14 @@ def round_half_away(x: np.ndarray) -> np.ndarray:
     """Round as C does, where NumPy takes halves to the even neighbour."""
     whole = np.trunc(x)
     return whole + np.trunc((x - whole) * 2)
+
+
+def random_regions(random: np.random.Generator, shape: Shape, image: Shape) -> np.ndarray:
+    """Rows of (0, x0, y0, x1, y1) within an image of this shape."""
+    corners = np.sort(random.random((shape[0], 2, 2)), 1) * image[:-3:-1]
+    return np.pad(corners.reshape(-1, 4), [(0, 0), (1, 0)]).reshape(shape)
+
+
+def no_detections(images: int, dtype: np.dtype[Any]) -> np.ndarray:
+    """A detector's rows when it finds nothing: each image's index, and then -1s."""
+    return np.column_stack([np.arange(images), np.full((images, 6), -1)]).astype(dtype)

@@ -59,7 +59,13 @@ class DetectionOutput(Layer):
         for index, shape, each in (0, offsets, 4 * self.locations), (1, scores, self.classes):
             if shape[:1] != offsets[:1] or math.prod(shape[1:]) != count * each:
                 wanted = f"be {offsets[0]}x{count * each}: {each} values for each of the {count} priors"
-                raise wrong_shape(self, index, shape, wanted, "check num_classes and the PriorBox layers")
+                raise wrong_shape(
+                    self,
+                    index,
+                    shape,
+                    wanted,
+                    "check num_classes and the PriorBox layers; FaceBoxes and TextBoxes need --fork",
+                )
         if image is not None:
             need_images(self, 3, image)
         foreground = self.classes - (0 <= self.settings.background_label_id < self.classes)
@@ -77,7 +83,7 @@ class DetectionOutput(Layer):
         far_corner = np.tile(image[0].shape[:1:-1], 2) - 1 if image and self.inclusive else 1
         found = [self.detect(item, offsets[item], scores[item], priors, far_corner) for item in range(items)]
         if not any(map(len, found)):
-            found = [np.column_stack([np.arange(items), np.full((items, 6), -1)])]
+            found = [boxes.no_detections(items, scores.dtype)]
         return np.concatenate(found, dtype=scores.dtype)[None, None], None
 
     def detect(
@@ -141,9 +147,7 @@ class DetectionOutput(Layer):
         row = found.slice(1, 0, 1)
         columns = [(row / classes).floats(), row.op("Mod", classes).floats()]
         rows = b.concat([*columns, scores.op("GatherND", found).unsqueeze(1), boxes.op("GatherND", found)], 1)
-        blanks = b.concat([b.count_to(items).unsqueeze(1), b.full(-1.0, items, 6)], 1)
-        blanks = blanks.op("Slice", [0], b.where(found.shape(0, 1) > 0, 0, items))
-        return b.concat([rows, blanks], 0).unsqueeze(0, 1)
+        return onnx_boxes.or_no_detections(b, rows, items)
 
     def _onnx_decode(self, b: Builder, offsets: Value, priors: Value, *image: Value) -> Value:
         settings, inclusive = self.spec.detection_output_param, self.inclusive

@@ -33,3 +33,10 @@ def suppress(b: Builder, boxes: Value, scores: Value, inclusive: int, *limits: f
     return b.op("NonMaxSuppression", spans, scores.unsqueeze(1), *([limit] for limit in limits)).take(
         [0, 2], 1
     )
+
+
+def or_no_detections(b: Builder, rows: Value, images: Value) -> Value:
+    """A detector's top."""
+    blanks = b.concat([b.count_to(images).unsqueeze(1), b.full(-1.0, images, 6)], 1)
+    blanks = blanks.op("Slice", [0], b.where(rows.shape(0, 1) > 0, 0, images))
+    return b.concat([rows, blanks], 0).unsqueeze(0, 1)

@@ -12,7 +12,7 @@ from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.checks import need_images
 from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.forks import onnx_boxes
-from minicaffe.layers.registry import register
+from minicaffe.layers.registry import register, variant
 
 Pair = tuple[float, float]  # x, then y
 
@@ -79,15 +79,19 @@ class PriorBox(Layer):
     def shapes(self, cells: Shape, image: Shape) -> Shape:
         need_images(self, 0, cells)
         need_images(self, 1, image)
-        return 1, 2, 4 * cells[2] * cells[3] * len(self.sizes) * len(self.offsets)
+        return 1, 2, 4 * cells[2] * cells[3] * len(self.cell_boxes(np.ones(2)))
+
+    def cell_boxes(self, step: np.ndarray) -> np.ndarray:
+        """B x 4: the corners of one cell's boxes, in pixels from the cell's own corner."""
+        centres, halves = np.array(self.offsets) * step, np.array(self.sizes, float)[:, None] / 2
+        return np.concatenate([centres - halves, centres + halves], -1).reshape(-1, 4)
 
     def make_priors(self, cells: Shape, image: Shape, dtype: np.dtype[np.floating]) -> np.ndarray:
         """The top, for a feature map and an image of these heights and widths."""
         extent = np.array(self.image_size or image[::-1])
-        grid = np.stack(np.meshgrid(np.arange(cells[1]), np.arange(cells[0])), -1).reshape(-1, 1, 1, 2)
-        centres = (grid + self.offsets) * (self.step or extent / cells[::-1])
-        halves = np.array(self.sizes, float)[:, None] / 2
-        boxes = np.concatenate([(centres - halves) / extent, (centres + halves) / extent], -1)
+        step = np.array(self.step or extent / cells[::-1])
+        grid = np.stack(np.meshgrid(np.arange(cells[1]), np.arange(cells[0])), -1).reshape(-1, 1, 2)
+        boxes = (np.tile(grid * step, 2) + self.cell_boxes(step)) / np.tile(extent, 2)
         variances = np.broadcast_to(list(self.settings.variance) or 0.1, boxes.shape)
         corners = boxes.clip(0, 1) if self.settings.clip else boxes
         return np.stack([corners, variances], dtype=dtype).reshape(1, 2, boxes.size)
@@ -101,10 +105,41 @@ class PriorBox(Layer):
             np.array(self.image_size, float) if self.image_size else image.shape().take([3, 2]).floats()
         )
         step = self.step or extent / cells.shape().take([3, 2]).floats()
-        centres = (onnx_boxes.grid(b, cells).unsqueeze(1, 2) + self.offsets) * step
-        halves = np.array(self.sizes)[:, None] / 2
-        boxes = b.concat([(centres - halves) / extent, (centres + halves) / extent], -1)
+        fixed = self.cell_boxes(np.zeros(2))
+        in_cells = onnx_boxes.grid(b, cells).take([[0, 1, 0, 1]], 1) + (self.cell_boxes(np.ones(2)) - fixed)
+        boxes = (in_cells * b.value(step).take([0, 1, 0, 1]) + fixed) / extent.take([0, 1, 0, 1])
         variances = b.op("Expand", list(settings.variance) or 0.1, boxes.shape())
         return b.concat([boxes.op("Clip", 0.0, 1.0) if settings.clip else boxes, variances], 0).reshape(
             1, 2, -1
         )
+
+
+@register("PriorBoxClustered")
+class PriorBoxClustered(PriorBox):
+    """PriorBox with a box for each `width` and `height`. From OpenVINO's fork."""
+
+
+@variant("PriorBox", "sfzhang15/FaceBoxes", possible=lambda spec: spec.prior_box_param.min_size)
+class DensePriorBox(PriorBox):
+    """A `min_size` of 32 gives 16 squares 8 pixels apart, and one of 64 gives 4 squares 16 apart. Each square
+    of a `min_size` is a pixel smaller than that.
+    """
+
+    spreads = {32: (-16, -8, 0, 8), 64: (-16, 0)}
+
+    def cell_boxes(self, step: np.ndarray) -> np.ndarray:
+        rows = []
+        by_size = np.split(super().cell_boxes(step), len(self.settings.min_size))
+        for side, (square, *others) in zip(self.settings.min_size, by_size):
+            moves = self.spreads.get(int(side), (0,))
+            rows += [square + [x + 0.5, y + 0.5, x - 0.5, y - 0.5] for y in moves for x in moves] + others
+        return np.array(rows)
+
+
+@variant("PriorBox", "MhLiao/TextBoxes", possible=lambda spec: len(spec.prior_box_param.min_size) == 1)
+class TextPriorBox(PriorBox):
+    """Each box is followed by a copy half a cell lower."""
+
+    def setup(self) -> None:
+        super().setup()
+        self.offsets = [(0.5, 0.5), (0.5, 1.0)]

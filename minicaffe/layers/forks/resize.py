@@ -129,7 +129,13 @@ class Upsample(Layer):
         need_images(self, 0, x)
         if mask is not None and mask != x:
             raise wrong_shape(self, 1, mask, f"match {quoted(self.spec.bottom[0])} ({shape_text(x)})")
-        return x[:2] + (self.size or tuple(n * s - cut for n, s, cut in zip(x[2:], self.scale, self.short)))
+        return x[:2] + self.top_size(x[2:])
+
+    def top_size(self, size: Shape) -> Shape:
+        return self.size or tuple(n * s - cut for n, s, cut in zip(size, self.scale, self.short))
+
+    def onnx_size(self, b: Builder, x: Value) -> Any:
+        return self.size or x.shape(2) * self.scale - self.short
 
     def blocks(self, run: Run, size: Shape) -> tuple[Window, np.ndarray]:
         """The pooling that sums each block of copies."""
@@ -165,7 +171,7 @@ class Upsample(Layer):
             return x.op(
                 "Resize", None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
             )
-        size = b.value(self.size or x.shape(2) * self.scale - self.short)
+        size = b.value(self.onnx_size(b, x))
         planes = b.full(0.0, x.shape(0, 2), size.op("ReduceProd"))
         filled = planes.op("ScatterElements", mask.reshape(0, 0, -1).ints(), x.reshape(0, 0, -1), axis=2)
         return filled.reshape(0, 0, size)

@@ -11,28 +11,36 @@ from minicaffe.backends.ops import Shape
 from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_images, positive, wrong_shape
 from minicaffe.layers.exporting import Builder, Value
-from minicaffe.layers.forks.boxes import kernels, round_half_away
+from minicaffe.layers.forks.boxes import kernels, random_regions, round_half_away
 from minicaffe.layers.registry import register
 
 
-class RegionPooling(Layer):
+class OfRegions(Layer):
     """The bottoms are features, and regions as rows of (image, x0, y0, x1, y1)."""
 
     bottom_count = (2, 2)
     fixed_bottoms = (1,)
-    on_host = True
     size: Shape
     family = Family.POOLING
-
-    def edges(self, first: np.ndarray, last: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Where `count` bins between these coordinates start and stop, with one row for each region."""
-        raise NotImplementedError
 
     def shapes(self, x: Shape, regions: Shape) -> Shape:
         need_images(self, 0, x)
         if not regions or math.prod(regions[1:]) != 5:
             raise wrong_shape(self, 1, regions, "have rows of 5 values (image, x0, y0, x1, y1)")
         return regions[0], x[1], *self.size
+
+    def sample(
+        self, random: np.random.Generator, bottom: int, shape: Shape, image: Shape
+    ) -> np.ndarray | None:
+        return random_regions(random, shape, image) if bottom == 1 else None
+
+
+class RegionPooling(OfRegions):
+    on_host = True
+
+    def edges(self, first: np.ndarray, last: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where `count` bins between these coordinates start and stop, with one row for each region."""
+        raise NotImplementedError
 
     def bins(self, run: Run, x: Shape, regions: np.ndarray) -> list[np.ndarray]:
         """Each region's image, and the spans of its bins' rows and columns, all within `x`."""
@@ -42,14 +50,6 @@ class RegionPooling(Layer):
         inside = (np.nan_to_num(np.stack(span, -1)).clip(0, size) for span, size in zip(spans, x[2:]))
         images = self.indices(run, images.ravel(), x[0], "image index")
         return [np.ascontiguousarray(part, np.intp) for part in (images, *inside)]
-
-    def sample(
-        self, random: np.random.Generator, bottom: int, shape: Shape, image: Shape
-    ) -> np.ndarray | None:
-        if bottom != 1:
-            return None
-        corners = np.sort(random.random((shape[0], 2, 2)), 1) * image[:-3:-1]
-        return np.pad(corners.reshape(-1, 4), [(0, 0), (1, 0)]).reshape(shape)
 
 
 @register("ROIPooling")
@@ -64,8 +64,10 @@ class ROIPooling(RegionPooling):
         self.size = positive(self, "roi_pooling_param.pooled_h"), positive(self, "roi_pooling_param.pooled_w")
 
     def edges(self, first: np.ndarray, last: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        settings = self.spec.roi_pooling_param
+        margin = (last - first + 1) * settings.pad_ratio
         first, last = (
-            round_half_away(end * self.spec.roi_pooling_param.spatial_scale) for end in (first, last)
+            round_half_away(end * settings.spatial_scale) for end in (first - margin, last + margin)
         )
         cuts = np.arange(count + 1, dtype=np.float32) * (np.maximum(last - first + 1, 1) / count)
         return first + np.floor(cuts[:, :-1]), first + np.ceil(cuts[:, 1:])
@@ -79,7 +81,12 @@ class ROIPooling(RegionPooling):
 
     def to_onnx(self, b: Builder, x: Value, regions: Value) -> Value:
         scale = self.spec.roi_pooling_param.spatial_scale
-        return x.op("MaxRoiPool", regions.reshape(-1, 5), pooled_shape=self.size, spatial_scale=scale)
+        regions = regions.reshape(-1, 5)
+        if ratio := self.spec.roi_pooling_param.pad_ratio:
+            images, low, high = regions.split(1, 3, [1, 2, 2])
+            margin = (high - low + 1.0) * ratio
+            regions = b.concat([images, low - margin, high + margin], 1)
+        return x.op("MaxRoiPool", regions, pooled_shape=self.size, spatial_scale=scale)
 
 
 @register("PSROIPooling")

@@ -1,0 +1,170 @@
+"""What the forks' data layers share: lists with several columns, and batches made item by item."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minicaffe.backends.ops import Shape
+from minicaffe.data.lists import lines_of, locate
+from minicaffe.data.order import BATCH, SKIP, Order, generator
+from minicaffe.data.prefetch import parallel_map
+from minicaffe.errors import CaffeError, MissingData, Position, printable, quoted, shape_text
+from minicaffe.formats.blobs import read_blob
+from minicaffe.formats.paths import resolve
+from minicaffe.layers.base import Layer
+from minicaffe.layers.data import Stored
+
+
+class Listing:
+    """A text file with `columns` words on each line. Only the first, a path, may hold spaces.
+
+    Paths are put after `root`, and tried from the working directory, `folder` and the list's own folder.
+    """
+
+    def __init__(self, path: Path, root: str, folder: Path, form: str, columns: int) -> None:
+        self.path, self.root, self.form = path, root, form
+        self.folders = [place.absolute() for place in (Path(), folder, path.parent)]
+        self.lines = [(number, line) for number, line in lines_of(path) if not line.startswith("#")]
+        self.rows = [line.rsplit(None, columns - 1) for _, line in self.lines]
+        if not self.rows:
+            raise CaffeError(f"{quoted(path)} lists nothing")
+        for index, row in enumerate(self.rows):
+            if len(row) < columns:
+                raise self.error(index, f"a line must have {form}")
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def error(self, index: int, message: str, kind: type[CaffeError] = CaffeError) -> CaffeError:
+        number, line = self.lines[index]
+        return kind(message, position=Position(printable(str(self.path)), number, 1, len(line), line))
+
+    def number(self, index: int, column: int) -> int:
+        try:
+            return int(self.rows[index][column])
+        except ValueError:
+            raise self.error(index, f"a line must have {self.form}") from None
+
+    def file(self, index: int, column: int = 0, inside: str = "") -> Path:
+        """The file that a column names, or one `inside` that folder."""
+        name = self.rows[index][column] + (inside and f"/{inside}")
+        joined = self.root + name
+        found = locate(joined, self.folders) or (self.root and locate(f"{self.root}/{name}", self.folders))
+        if not found:
+            raise self.error(index, f"cannot find {quoted(joined)}", MissingData)
+        return found
+
+
+class Listed(Stored):
+    """Reads the lines of a list in turn, or with `shuffle` in a new order in each epoch."""
+
+    def open_listing(self) -> Listing:
+        raise NotImplementedError
+
+    def item(self, index: int, random: np.random.Generator) -> list[np.ndarray]:
+        """One item of each top, or of more tops than there are."""
+        raise NotImplementedError
+
+    @cached_property
+    def listing(self) -> Listing:
+        return self.open_listing()
+
+    @cached_property
+    def order(self) -> Order:
+        return Order(len(self.listing), self.param.shuffle, self.context.seed)
+
+    def item_shapes(self) -> list[Shape]:
+        return [part.shape for part in self.item(0, generator(self.context.seed, BATCH))]
+
+    def batch(self, number: int) -> list[np.ndarray]:
+        seed, skips = self.context.seed, self.param.rand_skip
+        chosen = self.share(
+            self.order, int(generator(seed, SKIP).integers(skips)) if skips else 0, number
+        ).tolist()
+
+        def make(place: int) -> list[np.ndarray]:
+            return self.item(chosen[place], generator(seed, BATCH, self.own_number(number), place))
+
+        return list(map(stacked, zip(*parallel_map(make, range(len(chosen))))))
+
+    def new_size(self) -> Shape | None:
+        size = self.param.new_height, self.param.new_width
+        if any(size) != all(size):
+            raise self.error(
+                f"{self.param_name}.new_height", "give both new_height and new_width, or neither"
+            )
+        return size if all(size) else None
+
+
+def stacked(items: Sequence[np.ndarray]) -> np.ndarray:
+    for item in items:
+        if item.shape != items[0].shape:
+            message = f"one batch holds items of {shape_text(items[0].shape)} and of {shape_text(item.shape)}"
+            raise CaffeError(message, help="resize or crop them to one size, or use batch_size: 1")
+    return np.stack(items, dtype=np.float32)
+
+
+class Finishing:
+    """The end of `transform_param`, for a layer that crops and mirrors by itself: the mean, and the scale."""
+
+    shared = ("scale", "mirror", "crop_size", "mean_file", "mean_value", "force_color", "force_gray")
+
+    def __init__(self, layer: Layer, own: Sequence[str] = ()) -> None:
+        self.layer, self.param = layer, layer.spec.transform_param
+        for field, _ in self.param.ListFields():
+            if field.name not in (*self.shared, *own):
+                raise layer.error(
+                    f"transform_param.{field.name}", f"{layer.spec.type} has no use for {field.name}"
+                )
+        if self.param.mean_file and self.param.mean_value:
+            raise layer.error(
+                "transform_param.mean_value", "mean_file and mean_value are both given", "keep one of them"
+            )
+
+    @cached_property
+    def mean_image(self) -> np.ndarray:
+        try:
+            mean = read_blob(resolve(self.param.mean_file, self.layer.context.folder))
+        except CaffeError as error:
+            error.field = ("transform_param", "mean_file")
+            raise
+        return mean.astype(np.float32)
+
+    def channel_means(self, channels: int) -> np.ndarray:
+        """Too few values are repeated, as for a stack of frames."""
+        values = np.array(self.param.mean_value or [0], np.float32)
+        if channels % len(values):
+            message = f"there are {len(values)} mean values for {channels} channels"
+            raise self.layer.error("transform_param.mean_value", message, "give one, or one for each channel")
+        return np.tile(values, channels // len(values))
+
+    def centred(self, item: np.ndarray) -> np.ndarray:
+        """An item that has not been cropped, less the mean, times the scale."""
+        if not self.param.mean_file:
+            mean = self.channel_means(len(item)).reshape(-1, *[1] * (item.ndim - 1))
+        elif self.mean_image.size == item.size and self.mean_image.shape[-2:] == item.shape[-2:]:
+            mean = self.mean_image.reshape(item.shape)
+        else:
+            message = (
+                f"the mean is {shape_text(self.mean_image.shape)}, but the items are {shape_text(item.shape)}"
+            )
+            raise self.layer.error("transform_param.mean_file", message, "use mean_value")
+        return (item - mean) * np.float32(self.param.scale)
+
+    def window(self, size: Shape, crop: Shape, random: np.random.Generator | None) -> tuple[Any, ...]:
+        """Where to crop the last two axes: at random, or else in the centre. A crop of 0 keeps all."""
+        if not all(crop):
+            crop = size
+        if crop[0] > size[0] or crop[1] > size[1]:
+            message = f"a crop of {shape_text(crop)} does not fit in an image of {shape_text(size)}"
+            raise self.layer.error("transform_param.crop_size", message, "resize the images, or crop less")
+        starts = (int(random.integers(n - c + 1)) if random else (n - c) // 2 for n, c in zip(size, crop))
+        return ..., *(slice(start, start + length) for start, length in zip(starts, crop))
+
+    def mirrors(self, random: np.random.Generator) -> bool:
+        return self.param.mirror and random.random() < 0.5
