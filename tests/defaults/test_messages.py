@@ -127,7 +127,8 @@ def test_an_ascii_locale_gives_no_traceback():
     layers += "\n p Softmax y > p"
     Path("net.prototxt").write_text(sketch.text(layers))
     script = """from minicaffe.cli import main
-lines = "summary own.prototxt", "time own.prototxt --iterations 1", "train net.prototxt --data th\\udcc3\\udca9"
+data = "th\\udcc3\\udca9"
+lines = "summary own.prototxt", "time own.prototxt --iterations 1", "train net.prototxt --data " + data
 print([main(line.split()) for line in lines])"""
     variables = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True)
