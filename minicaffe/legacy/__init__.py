@@ -26,6 +26,8 @@ def patch() -> None:
     names.restore_standard_library()
     when_imported("numpy", names.restore_numpy)
     when_imported("PIL.Image", names.restore_pillow)
+    when_imported("scipy", names.restore_scipy)
+    when_imported("yaml", names.restore_yaml)
     when_imported("cv2", _restore_opencv)
 
 

@@ -55,7 +55,9 @@ def _conversion(file: str | None, tabs: bool = False) -> str:
         return (
             "Python 2 took a tab for 8 columns, and Python 3 does not: replace this file's tabs with spaces"
         )
-    folder = os.path.dirname(file or "") or os.curdir
+    if not (file and os.path.isfile(file)):  # a notebook's cell
+        return "this is Python 2. Rewrite it for Python 3, where / between integers must become //"
+    folder = os.path.dirname(file) or os.curdir
     return (
         "this is Python 2. To convert the files in its folder, keeping each original as .bak:\n"
         f"    pip install fissix\n    {join(['python', '-m', 'fissix', '-w', folder])}\n"

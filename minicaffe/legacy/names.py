@@ -54,6 +54,18 @@ def restore_pillow(image: Any) -> None:
     _add(image, ANTIALIAS=image.LANCZOS, CUBIC=image.BICUBIC, LINEAR=image.BILINEAR)
 
 
+def restore_scipy(scipy: Any) -> None:
+    from minicaffe.legacy import scipy_misc
+
+    vars(scipy).setdefault("misc", sys.modules.setdefault("scipy.misc", scipy_misc))
+
+
+def restore_yaml(yaml: Any) -> None:
+    """The loader may be left out again. It is the one that PyYAML 5 took then, which runs no code."""
+    for load in yaml.load, yaml.load_all:
+        load.__defaults__ = load.__defaults__ or (yaml.FullLoader,)
+
+
 def restore_numpy(np: Any) -> None:
     def asfarray(a: Any, dtype: Any = float) -> Any:
         return np.asarray(a, dtype if np.issubdtype(dtype, np.inexact) else float)

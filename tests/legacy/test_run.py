@@ -13,7 +13,7 @@ from runs import run
 from stores import write_idx
 
 from minicaffe.data.databases import open_database
-from minicaffe.legacy import hints, tools
+from minicaffe.legacy import hints, scipy_misc, tools
 from minicaffe.proto.caffe_pb2 import Datum
 
 ROOT = Path(__file__).parents[2]
@@ -70,6 +70,26 @@ assert isinstance([], collections.Iterable) and time.clock() > 0 and PIL.Image.A
 
 def test_removed_names_mean_what_they_meant():
     launch(write("s.py", NAMES))
+
+
+def test_yaml_needs_no_loader_and_scipy_has_its_images():
+    pytest.importorskip("yaml"), pytest.importorskip("scipy")
+    text = """import yaml, scipy.misc; from scipy.misc import imread
+assert yaml.load("'feat_stride': 16") == {"feat_stride": 16} and scipy.misc.imread is imread
+yaml.load("!!python/object/apply:os.getcwd []")"""
+    assert "ConstructorError" in launch(write("s.py", text), status=1).stderr
+
+
+def test_scipys_image_functions():
+    ramp = np.array([[-1, 0], [1, 3]], "f")
+    assert scipy_misc.bytescale(ramp).tolist() == [[0, 64], [128, 255]]
+    assert np.array(scipy_misc.toimage(ramp, cmin=0, cmax=2)).tolist() == [[0, 0], [128, 255]]
+    assert scipy_misc.imresize(ramp, 200, "nearest")[1].tolist() == [0, 0, 64, 64]
+    assert scipy_misc.imresize(ramp, 0.5, mode="F").tolist() == [[0.75]]
+    assert scipy_misc.imresize(np.ones((3, 5, 7)), (2, 4)).shape == (2, 4, 3)
+    scipy_misc.imsave("a.png", pixels := np.arange(27, dtype=np.uint8).reshape(3, 3, 3))
+    assert scipy_misc.imread("a.png").tolist() == pixels.tolist()
+    assert scipy_misc.imread("a.png", flatten=True)[0, 0] == pytest.approx(0.587 + 2 * 0.114)
 
 
 def test_importing_caffe_patches_nothing_but_loads_pillow():
