@@ -16,7 +16,8 @@ TEST = 1
 _HOMES = {
     name: module
     for module, names in {
-        "backends": "join_ranks set_device set_mode_cpu set_mode_gpu set_num_threads set_precision",
+        "backends": "join_ranks set_device set_mode_cpu set_mode_gpu set_num_threads set_precision "
+        "set_winograd",
         "classifier": "Classifier",
         "detector": "Detector",
         "errors": "CaffeError",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
         set_mode_gpu,
         set_num_threads,
         set_precision,
+        set_winograd,
     )
     from minicaffe.classifier import Classifier
     from minicaffe.detector import Detector

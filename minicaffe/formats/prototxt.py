@@ -25,6 +25,8 @@ MAX_LAYERS = 100_000
 _LAYER_START = re.compile(r"layers?\s*+:?\s*+[{<]")
 # Outside strings and comments Caffe takes only plain ASCII, though Python's parser lets some more by.
 _PLAIN = re.compile(rf"""(?:[\t-\r !$-&(-~]++|#.*+|{STRING})*+""")
+# Caffe lets space come between a minus and its number, and Python's parser does not.
+_LONE_SIGN = re.compile(rf"{STRING}|#.*|-((?:\s|#.*+)++)(?=[\w.])", re.ASCII)
 
 
 def read(path: PathLike, unknown: list[CaffeError] | None = None) -> Document:
@@ -84,6 +86,7 @@ def _load(
         parsed = _parse(text, kind)
     except (text_format.ParseError, ValueError):
         plugins.load_installed()
+        text = _LONE_SIGN.sub(lambda found: f"{found[1]}-" if found[1] else found[0], text)
         outline = Outline(text, outline.file, plugins.extended(kind).DESCRIPTOR)
         parsed = _parse_with_care(outline, kind, unknown)
     document = Document(parsed, path, outline.locate)

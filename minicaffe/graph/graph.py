@@ -5,15 +5,17 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from minicaffe import seeds
 from minicaffe.backends.ops import Shape
 from minicaffe.errors import CaffeError, MissingData, quoted
 from minicaffe.formats.document import Document
-from minicaffe.graph import params, wiring
+from minicaffe.graph import pairing, params, wiring
 from minicaffe.graph.crop_offsets import HED, settle_offsets
-from minicaffe.graph.node import Node
+from minicaffe.graph.node import Node, Version
 from minicaffe.layers.base import MANY, Context, Source
+from minicaffe.layers.python import UNSIZED, Python
 from minicaffe.layers.registry import chosen_fork, class_for
 from minicaffe.proto.caffe_pb2 import NetState
 
@@ -59,6 +61,9 @@ class Graph:
         self.outputs = sorted(unread - {wiring.AUTOMATIC}, key=lambda name: name.encode(errors="replace"))
         self.shapes: dict[str, Shape | None] = {}
         self.infer({}, first=True)
+        if not self.errors:
+            for fault in pairing.mismatches(self.nodes):
+                self._report(*fault)
         params.share_params(self.nodes, self._report)
         self.has_loss = any(any(node.loss_weights) for node in self.nodes)
         if not self.errors:
@@ -121,6 +126,8 @@ class Graph:
                 if node.layer is None or None in bottoms:
                     node.bottom_shapes, node.top_shapes = bottoms, [None] * len(node.tops)
                 else:
+                    if first and isinstance(node.layer, Python):
+                        node.layer.bottom_fills = list(map(self._fill, node.sources))
                     node.accept(bottoms)  # type: ignore[arg-type]
                 if first and node.layer:
                     params.check_params(node)
@@ -128,13 +135,30 @@ class Graph:
                 if self.static and isinstance(error, MissingData):
                     self._notes.append((node, error))
                 else:
-                    self._report(node, error)
+                    self._report(*self._unsized_source(node) or (node, error))
                 node.bottom_shapes, node.top_shapes = bottoms, [None] * len(node.tops)
             if not node.bottoms:
                 node.top_shapes = [given.get(name, shape) for name, shape in zip(node.tops, node.top_shapes)]
             for blob, shape in zip(node.top_ids, node.top_shapes):
                 shapes[blob] = shape
         self.shapes = dict(zip(self.blob_names, shapes))
+
+    def _fill(self, value: Version) -> Any:
+        """What a top holds before the first pass."""
+        node = self.nodes[value[0]]
+        if node.type == "Split":
+            return self._fill(node.sources[0])
+        return node.layer.top_fills[value[1]] if node.layer.top_fills else 0.0
+
+    def _unsized_source(self, node: Node) -> tuple[Node, CaffeError] | None:
+        """The Python layer that is to blame if a bottom of `node` has no size, and its error."""
+        for source, place in node.sources:
+            maker = self.nodes[source]
+            if isinstance(maker.layer, Python) and place in maker.layer.unsized_tops:
+                return self._unsized_source(maker) or (maker, maker.layer.unsized_error(place))
+            if maker.top_shapes[place] == UNSIZED and (found := self._unsized_source(maker)):
+                return found
+        return None
 
     @property
     def warnings(self) -> list[CaffeError]:

@@ -210,8 +210,13 @@ class Layer:
         whole = xp.trunc(values)
         valid = (whole >= 0) & (whole < limit)
         kept = True if ignore is None else whole != ignore
+        if what == "label":  # a scaled label would be cut to class 0, and score as right
+            valid = valid & (whole == values)
 
         def error(value: float) -> CaffeError:
+            if what == "label" and value % 1 > 0:
+                cure = "labels are class numbers: do not scale them, take a mean from them or blend them"
+                return CaffeError(f"label {value:.7g} is not a whole number", help=cure, layer=self.spec.name)
             classes = f"there are {limit} classes, so it" if what == "label" else "it"
             message = f"{what} {value:g} is out of range: {classes} must be from 0 to {limit - 1}"
             return CaffeError(message, layer=self.spec.name)
@@ -227,4 +232,13 @@ class Source(Layer):
     bottom_count = (0, 0)
     top_count = (1, MANY)
     on_host = True
+
+    def item_count(self) -> int | None:
+        """How many items it goes through before it starts again, if that can be known."""
+        return None
+
+    @property
+    def has_random_order(self) -> bool:
+        return False
+
     family = Family.DATA

@@ -63,6 +63,13 @@ class HDF5Data(Stored):
     def counts(self) -> np.ndarray:
         return np.array([columns[0].shape[0] for columns in self.files])
 
+    def item_count(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def has_random_order(self) -> bool:
+        return bool(self.param.shuffle)
+
     def item_shapes(self) -> list[Shape]:
         return [column.shape[1:] for column in self.files[0]]
 

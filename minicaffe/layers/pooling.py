@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Shape, Window
+from minicaffe.backends.ops import Array, Shape, Window, identity
 from minicaffe.errors import shape_text
 from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_images, positive, wrong_shape
@@ -18,6 +18,7 @@ from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import TRAIN, LayerParameter, PoolingParameter
 
 MAX, AVE, STOCHASTIC = PoolingParameter.MAX, PoolingParameter.AVE, PoolingParameter.STOCHASTIC
+LONG_SUM = 1024  # terms
 
 
 class Pool(NamedTuple):
@@ -48,11 +49,11 @@ class Pool(NamedTuple):
         if self.method == MAX:
             return run.ops.max_pool(x, self.window, self.output_size)
         if self.method == AVE:
-            return run.ops.sum_pool(x, self.window, _shares(self)), None
+            return self._sums(run, x, _shares(self)), None
         xp, ones = run.xp, np.ones(self.output_size)
-        total = run.ops.sum_pool(x, self.window, ones)
+        total = self._sums(run, x, ones)
         if phase != TRAIN:
-            squares = run.ops.sum_pool(x * x, self.window, ones)
+            squares = self._sums(run, x * x, ones)
             return xp.where(total > 0, squares / xp.where(total > 0, total, 1), 0), None
         # The winner is the first tap at which the running sum passes a random share of the total.
         (kh, kw), (sh, sw), (height, width) = self.window.kernel, self.window.stride, self.output_size
@@ -60,6 +61,17 @@ class Pool(NamedTuple):
         taps = xp.stack([x[:, :, i::sh, j::sw][:, :, :height, :width] for i, j in np.ndindex(kh, kw)])
         winners = (taps.cumsum(axis=0) > run.ops.uniform(run.key, total.shape) * total).argmax(axis=0)
         return xp.take_along_axis(taps, winners[None], 0)[0], winners.astype(x.dtype)
+
+    def _sums(self, run: Run, x: Array, factors: np.ndarray) -> Array:
+        """Each window's sum times its factor. A large window's is added in parts, or it would drift."""
+        (height, width), (down, across), (top, left) = self.window[:3]
+        if height * width <= LONG_SUM:
+            return run.ops.sum_pool(x, self.window, factors)
+        if self.window.kernel == self.size and not (top or left):
+            return run.ops.total(identity, (2, 3), x) * float(factors.flat[0])
+        rows = Window((1, width), (1, across), (0, left), (1, 1))
+        sums = run.ops.sum_pool(x, rows, np.ones((self.size[0], factors.shape[1])))
+        return run.ops.sum_pool(sums, Window((height, 1), (down, 1), (top, 0), (1, 1)), factors)
 
     def backward(self, run: Run, winners: Array | None, dy: Array) -> Array | None:
         if self.method == AVE:

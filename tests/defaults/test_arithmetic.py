@@ -7,7 +7,6 @@ import sketch
 from runs import run
 
 import minicaffe
-from minicaffe import backends
 from minicaffe.backends.cpu.convolution import dispatch, winograd
 from minicaffe.backends.cpu.products import dense, gemm
 from minicaffe.backends.ops import Window
@@ -101,12 +100,12 @@ def test_one_switch_turns_winograd_off(monkeypatch, tmp_path):
     run("minicaffe time net.prototxt --iterations 1 --no-winograd")
     x = np.zeros((1, 64, 40, 40), np.float32)
     x[..., ::9, ::9] = 1e3
-    backends.set_winograd(False)
+    minicaffe.set_winograd(False)
     try:
         net = sketch.net(layers)
         y = net.forward(x=x)["y"]
     finally:
-        backends.set_winograd(True)
+        minicaffe.set_winograd(True)
     assert not calls
     np.testing.assert_array_equal(y[0, :, 1, 1], net.params["c"][1].data)  # this window holds only zeros
     sketch.net(layers).forward(x=x)
@@ -118,6 +117,12 @@ TENTH, SIDE = float(np.float32(0.1)), 1024
 PLANE, COUNT = (1, 1, SIDE, SIDE), SIDE * SIDE
 ONES = "weight_filler { value: 1 }"
 SUMS = {  # a layer and its input; then, for tenths in x and ones in y's diff: y, and each parameter's diff
+    "global_average": ("Pooling", "pooling_param { pool: AVE global_pooling: true }", PLANE, TENTH, []),
+    "global_average_of_a_line": (
+        "Pooling", "pooling_param { pool: AVE global_pooling: true }", (1, 2, 1, COUNT), TENTH, [],
+    ),
+    "big_windows": ("Pooling", "pooling_param { pool: AVE kernel_size: 512 stride: 512 }", PLANE, TENTH, []),
+    "pyramid": ("SPP", "spp_param { pool: AVE pyramid_height: 2 }", PLANE, TENTH, []),
     "sum": ("Reduction", "reduction_param { axis: 1 }", (2, COUNT), TENTH * COUNT, []),
     "sum_of_squares": ("Reduction", "reduction_param { operation: SUMSQ }", PLANE, TENTH**2 * COUNT, []),
     "softmax": ("Softmax", "", (1, COUNT, 2), 1 / COUNT, []),
@@ -175,3 +180,14 @@ def test_a_loss_over_many_values_does_not_drift(kind, truth, each):
     net = sketch.net(f"in Input > x,t {sketch.shaped((COUNT, 2))}\n it {kind} x,t > y")
     y = net.forward(x=np.full((COUNT, 2), TENTH), t=np.full((COUNT, 2), truth))["y"]
     assert y == pytest.approx(2 * each, rel=5e-5)
+
+
+@pytest.mark.parametrize("kernel, stride, pad", [(40, 17, 0), (33, 33, 9), (50, 7, 0)])
+def test_large_windows_keep_their_places_and_divisors(kernel, stride, pad):
+    x = np.random.default_rng(0).standard_normal((2, 3, 50, 71), np.float32)
+    settings = f"pooling_param {{ pool: AVE kernel_size: {kernel} stride: {stride} pad: {pad} }}"
+    y = sketch.net(f"in Input > x {sketch.shaped(x.shape)}\n it Pooling x > y {settings}").forward(x=x)["y"]
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), (pad, pad), (pad, pad)])
+    for row, column in np.ndindex(y.shape[2:]):
+        window = padded[:, :, row * stride :, column * stride :][:, :, :kernel, :kernel]
+        np.testing.assert_allclose(y[:, :, row, column], window.mean((2, 3)), atol=1e-6)

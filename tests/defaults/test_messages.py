@@ -15,6 +15,7 @@ import minicaffe
 from minicaffe import CaffeError
 from minicaffe.data.lists import names_in
 from minicaffe.formats.blobs import read_blob
+from minicaffe.formats.prototxt import parse_net
 from minicaffe.proto.caffe_pb2 import BlobProto
 
 IMAGE = pixels(3, 4, 4)
@@ -134,3 +135,10 @@ print([main(line.split()) for line in lines])"""
     done = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True)
     assert done.stdout.endswith(b"[0, 0, 1]\n"), done.stderr
     assert b"PYTHONUTF8=1" in done.stderr
+
+
+def test_space_may_follow_a_minus_but_not_within_a_string():
+    text = 'name: "a - 1" layer { power_param { scale: - 1 shift: -  # why - not\n .5 power: - inf } }'
+    net = parse_net(text).message
+    power = net.layer[0].power_param
+    assert (net.name, power.scale, power.shift, power.power) == ("a - 1", -1, -0.5, -np.inf)

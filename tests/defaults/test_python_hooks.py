@@ -122,3 +122,22 @@ def test_a_loss_that_is_never_sized_does_not_read_as_zero(layer):
     net = sketch.net(f"{INPUT}\n it Python x > y loss_weight: 1 {layer()}")
     with pytest.raises(CaffeError, match='layer "it": the reshape method of It leaves top 0 with no size'):
         net.forward()
+
+
+def test_setup_sees_what_the_layers_before_it_were_filled_with(layer):
+    seen = []
+    reader = layer(
+        "Reader", setup=lambda self, bottom, top: seen.extend(blob.data.tolist() for blob in bottom)
+    )
+    sketch.net(f"""it Python > x {layer(setup=fill)}
+        c DummyData > c dummy_data_param {{ shape {{ dim: 1 }} data_filler {{ value: 5 }} }}
+        reader Python x,c > unused {reader} {DOUBLE}""")
+    assert seen == [[3, 4], [5]]
+
+
+def test_the_layer_that_leaves_a_top_unsized_is_the_one_named(layer):
+    with pytest.raises(CaffeError, match='layer "it": the reshape method of It leaves top 0 with no size'):
+        sketch.net(f"""{INPUT}
+            it Python x > y {layer()}
+            relu ReLU y > z
+            fc InnerProduct z > out {sketch.dense(2)}""")

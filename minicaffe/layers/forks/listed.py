@@ -78,6 +78,13 @@ class Listed(Stored):
     def order(self) -> Order:
         return Order(len(self.listing), self.param.shuffle, self.context.seed)
 
+    def item_count(self) -> int:
+        return len(self.listing)
+
+    @property
+    def has_random_order(self) -> bool:
+        return bool(self.param.shuffle or self.param.rand_skip > 1)
+
     def item_shapes(self) -> list[Shape]:
         return [part.shape for part in self.item(0, generator(self.context.seed, BATCH))]
 

@@ -21,6 +21,10 @@ def _shuffles(spec: LayerParameter) -> bool:
 class ShuffledData(Data):
     """With `shuffle`, or a `shuffle_pool_size` above 1, each epoch has the records in a new order."""
 
+    @property
+    def has_random_order(self) -> bool:
+        return True
+
     @cached_property
     def order(self) -> Order:
         return Order(len(self.database), True, self.context.seed, self.database.run_length)
