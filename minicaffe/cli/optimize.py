@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from minicaffe import log
-from minicaffe.cli import _converting
+from minicaffe.cli import _converting, _preprocessing
 from minicaffe.cli._flags import comma_list
 from minicaffe.errors import printable
 
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="FOLDER | NET", type=Path, help="a training run's folder, or a net")
     add("weights", metavar="WEIGHTS", type=Path, nargs="?", help="a run's own by default")
+    _preprocessing.add_pretrained_flag(parser)
     _converting.add_output_flag(parser)
     _converting.add_stock_flag(parser)
     add("--outputs", type=comma_list, default=[], metavar="A,B", help="end the net at these blobs")
@@ -30,16 +31,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from minicaffe.convert.optimize import optimize
+    from minicaffe.formats.weights import SavedLayer
     from minicaffe.net import Net
     from minicaffe.prediction.model import find
     from minicaffe.proto.caffe_pb2 import TEST
+    from minicaffe.training.preparation import as_record
 
-    document, weights, steps = find(args.model, args.weights)
+    document, weights, steps = find(args.model, args.weights, pretrained=args.pretrained)
     sources = [document.path or args.model, weights]
     stem = _converting.stem(args.output, f"{args.model.resolve().stem}_optimized", sources)
     with log.only(logging.ERROR):
         net = Net(document, TEST, weights=weights)
         model, before, error = optimize(net, args.outputs, args.stock, not args.no_check)
+    if steps and steps.trained_on == "pixels" and steps.order and model.weights is not None:
+        model.weights.insert(0, SavedLayer(as_record(steps, tuple(net.blobs[net.inputs[0]].shape)[1:]), []))
     after = Counter(layer.type for layer in model.net.layer)
     lines = [f"Wrote {' and '.join(model.save(stem))}: {before.total()} layers became {after.total()}"]
     for word, change in ("removed", before - after), ("added", after - before):

@@ -4,6 +4,7 @@ The folder of a training run knows its weights, preprocessing and class names. F
 weights, images go in as Caffe's data layers give them (BGR, 0 to 255) unless flags say otherwise.
 
 example:
+  minicaffe predict resnet18 --pretrained photo.jpg
   minicaffe predict runs/lenet shoe.png --mc-dropout 50
   minicaffe predict deploy.prototxt net.caffemodel photos/ --size 256 --crop 227 --mean 104,117,123
 """
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, help="of those masks")
     parser.add_argument("--batch-size", type=positive, metavar="N", help="inputs in each pass")
+    _preprocessing.add_pretrained_flag(parser)
     _nets.add_gpu_flags(parser)
 
     _preprocessing.add_flags(parser)
@@ -60,7 +62,8 @@ def _predict(args: argparse.Namespace) -> int:
     from minicaffe.training.preparation import ASSUMED
 
     weights, inputs = None, args.rest
-    if not args.model.is_dir() or ".caffemodel" in Path(inputs[0]).suffixes:
+    are_weights = not {".caffemodel", ".safetensors"}.isdisjoint(Path(inputs[0]).suffixes)
+    if are_weights or not (args.model.is_dir() or args.pretrained):
         weights, *inputs = inputs
     if not inputs:
         raise CaffeError("give a training run's folder, or a net and its weights, and then the inputs")
@@ -68,7 +71,7 @@ def _predict(args: argparse.Namespace) -> int:
         _nets.hardware(args).select()
     if args.seed is not None:
         minicaffe.set_random_seed(args.seed)
-    names = "mc_dropout", "batch_size", "blobs", "labels"
+    names = "pretrained", "mc_dropout", "batch_size", "blobs", "labels"
     options = {name: getattr(args, name) for name in names} | _preprocessing.given(args)
     predictor = Predictor(args.model, weights, **options)
     if args.draw and not predictor.detections:

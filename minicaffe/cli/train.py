@@ -5,6 +5,7 @@ completed, and one with no solver gets defaults. Ctrl-C saves the run, and --res
 
 example:
   minicaffe train lenet
+  minicaffe train resnet18 --pretrained --data photos/ --size 96 --epochs 5
   minicaffe train net.prototxt --data photos/ --iterations 2000 --set 'type: "Adam"'
   minicaffe train solver.prototxt --weights pretrained.caffemodel
   minicaffe train --resume runs/lenet
@@ -17,9 +18,9 @@ import math
 from pathlib import Path
 
 from minicaffe.cli import _nets, _preprocessing
-from minicaffe.cli._flags import positive
+from minicaffe.cli._flags import comma_list, positive
 from minicaffe.errors import CaffeError, quoted
-from minicaffe.training.options import Options
+from minicaffe.training.options import AUGMENTATIONS, BACKBONE, Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,11 +39,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("solver").add_argument
     add("--iterations", type=positive, metavar="N", help="train until this iteration")
+    add("--epochs", type=epochs, metavar="N", help="or until the data has been seen so many times")
+    add(
+        "--patience",
+        type=positive,
+        metavar="N",
+        help="keep the best weights; stop after N tests with no better",
+    )
     add("--lr", type=rate, metavar="RATE", help="the base learning rate")
     add("--batch-size", type=positive, metavar="N", help="items in each training batch")
     add("--seed", type=seed, metavar="N", help="of the fillers, the dropout masks and the data's order")
     add("--set", action="append", default=[], metavar="'F: V'", help="any solver field; may be repeated")
-    add("--weights", type=_nets.absolute_list, default=[], metavar="A,B", help="fine-tune from these files")
+
+    group = parser.add_argument_group("fine-tuning")
+    add = group.add_argument
+    _preprocessing.add_pretrained_flag(group)
+    add("--weights", type=_nets.absolute_list, default=[], metavar="A,B", help="start from these files")
+    what = "keep the layers up to this one as they are (default: all but the classifier)"
+    add("--freeze", nargs="?", const=BACKBONE, metavar="LAYER", help=what)
+    what = f"any of {', '.join(AUGMENTATIONS)}, as in flip,crop=0.5,rotate=10; or none"
+    add("--augment", type=augmentations, default=[], metavar="A,B", help=what)
+    add(
+        "--balance",
+        choices=("sampling", "weights", "none"),
+        help="make rare classes count as much as the rest",
+    )
+    add(
+        "--label-smoothing",
+        type=share,
+        metavar="SHARE",
+        help="spread this much of each label over all classes",
+    )
 
     add = parser.add_argument_group("the run").add_argument
     add("--out", type=Path, metavar="DIR", help="its folder (default: a new one under runs/)")
@@ -68,6 +95,24 @@ def rate(text: str) -> float:
     return float(text)
 
 
+def epochs(text: str) -> float:
+    if not 0 < float(text) < 1e9:
+        raise argparse.ArgumentTypeError(f"must be a number above 0, got {text}")
+    return float(text)
+
+
+def augmentations(text: str) -> list[str]:
+    kinds = [kind.strip().replace("colour", "color") for kind in comma_list(text)] or ["none"]
+    for name, _, amount in (kind.partition("=") for kind in kinds if kinds != ["none"]):
+        if name not in AUGMENTATIONS:
+            raise argparse.ArgumentTypeError(f"{quoted(name)} is not one of {', '.join(AUGMENTATIONS)}")
+        most = 180 if name == "rotate" else 1
+        if amount and (name == "flip" or not 0.01 <= float(amount) <= most):
+            allowed = "no amount" if name == "flip" else f"an amount from 0.01 to {most}"
+            raise argparse.ArgumentTypeError(f"{name} takes {allowed}, got {amount}")
+    return kinds
+
+
 def seed(text: str) -> int:
     if not 0 <= int(text) < 1 << 63:
         raise argparse.ArgumentTypeError(f"must be from 0 to 2^63 - 1, got {text}")
@@ -81,15 +126,24 @@ def run(args: argparse.Namespace) -> None:
         cure = "data goes after --data, weights after --weights, and a solver names its own net"
         raise CaffeError(f"train takes one file, so {quoted(args.stray)} needs a flag", help=cure)
     _nets.refuse_weights_with_snapshot(args)
+    if args.epochs and args.iterations:
+        raise CaffeError("give --epochs or --iterations, not both")
     same = [
         "data",
         "test_data",
         "holdout",
         "batch_size",
         "iterations",
+        "epochs",
+        "patience",
         "lr",
         "seed",
         "weights",
+        "pretrained",
+        "freeze",
+        "augment",
+        "balance",
+        "label_smoothing",
         "level",
         "tensorboard",
     ]

@@ -148,7 +148,9 @@ class Draft:
             self._copy(head) if head in read or heads.count(head) > 1 or head.made_by("Input") else head
             for head in heads
         ]
-        for output, name in zip(outputs, names):
+        for head, output, name in zip(heads, outputs, names):
+            if head is not output and head.name == name:
+                head.name = self.unique(f"{name}_inner")
             output.name, output.internal = name, False
         read |= set(heads)
         if unread := [top for s in self.steps for top in s.tops if top not in read and top not in outputs]:

@@ -12,11 +12,27 @@ from minicaffe.convert.builder import Builder
 from minicaffe.convert.draft import Converted, Draft, Step, Value, needed
 from minicaffe.errors import CaffeError, did_you_mean, quoted
 from minicaffe.formats.document import Document
+from minicaffe.formats.paths import PathLike
+from minicaffe.formats.prototxt import read_net
 from minicaffe.graph import Graph
+from minicaffe.layers.forks.proposal import Proposal
 from minicaffe.proto.caffe_pb2 import TEST
 
 # Gives what stands for a step's tops, or None to leave the step as it is.
 Rule = Callable[[Builder, Step], Sequence[Value] | None]
+
+
+def read_without_python(path: PathLike) -> Document:
+    """The net with nothing left for it to import: a Python layer is either built in, or refused."""
+    document = read_net(path)
+    graph, net = Graph(document, TEST, static=True), copy.deepcopy(document.message)
+    for node in graph.nodes:
+        if node.type == "Python" and node.origin is not None:
+            if not isinstance(node.layer, Proposal):
+                raise graph.blame(node, node.layer.onnx_refusal())
+            settings = net.layer[node.origin].python_param
+            settings.module, settings.layer = Proposal.__module__, Proposal.__name__
+    return document.edited(net, list(range(len(net.layer))))
 
 
 class Rewriting:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from minicaffe.backends import thread_count
 from minicaffe.convert.comparing import Arrays
 from minicaffe.errors import CaffeError, printable
@@ -21,15 +23,21 @@ def require(command: str, *modules: str) -> None:
             raise CaffeError(f"{command} needs the package {module}", help='pip install "minicaffe[onnx]"')
 
 
-def run(model: onnx.ModelProto | Path, samples: list[Arrays], threads: int = 0) -> Iterator[Arrays]:
-    """Every output, for each of `samples`."""
+def run(
+    model: onnx.ModelProto | Path, samples: list[Arrays], external: Arrays | None = None, threads: int = 0
+) -> Iterator[Arrays]:
+    """Every output, for each of `samples`. `external` has the constants that the model only refers to."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or thread_count()
     options.enable_cpu_mem_arena = False  # it would keep a second copy of every blob
     options.log_severity_level = 4  # its errors come as exceptions too
+    held = {name: np.ascontiguousarray(array) for name, array in (external or {}).items()}
+    values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, held.values()))
     try:
+        if held:
+            options.add_external_initializers(list(held), values)
         source = str(model) if isinstance(model, Path) else model.SerializeToString()
         session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]

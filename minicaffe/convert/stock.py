@@ -114,11 +114,16 @@ def rewrite(rewriting: Rewriting) -> None:
         if fault := _fault(spec):
             left.setdefault(fault, []).append(spec.name)
     if left:
-        lines = [
-            f"  {what} ({quoted(x[0])}{f' and {len(x) - 1} more' * (len(x) > 1)})" for what, x in left.items()
-        ]
         cure = "end the net before them with --outputs, and do their work outside it"
-        raise CaffeError("\n".join(["these layers have no exact form in Caffe 1.0:", *lines]), help=cure)
+        raise CaffeError(listed("these layers have no exact form in Caffe 1.0", left), help=cure)
+
+
+def listed(heading: str, faults: dict[str, list[str]]) -> str:
+    """A line for each kind of fault, with the first of the layers that have it."""
+    more = {what: f" and {len(names) - 1} more" * (len(names) > 1) for what, names in faults.items()}
+    return "\n".join(
+        [f"{heading}:", *(f"  {what} ({quoted(x[0])}{more[what]})" for what, x in faults.items())]
+    )
 
 
 def _fault(spec: LayerParameter) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,18 @@ class Dataset(ABC):
     @abstractmethod
     def read(self, numbers: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
         """Those items, of the first columns, in those shapes."""
+
+    def pictures(self, numbers: list[int], then: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
+        """What `then` makes of each of those items' images, which it gets in their own sizes."""
+        return parallel_map(then, list(self.read(np.array(numbers), self.shapes[:1])[0]))
+
+    @abstractmethod
+    def read_rest(self, numbers: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+        """The columns after the first, in those shapes."""
+
+    def name_of(self, number: int) -> str:
+        """By which a user can find an item."""
+        return str(number)
 
     def origin(self) -> dict[str, Any]:
         """How an image file would have become one of these items: fields of `Preprocessing`."""
@@ -226,6 +238,11 @@ class Arrays(Dataset):
             batches[0] = images.fit(batches[0], shapes[0])
         return [reshaped(*each) for each in zip(batches, shapes, self.columns)]
 
+    def read_rest(self, numbers: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+        return [
+            reshaped(column.take(numbers), shape, column) for column, shape in zip(self.columns[1:], shapes)
+        ]
+
 
 class Labelled(Dataset):
     """A store whose items come with one label each."""
@@ -236,6 +253,13 @@ class Labelled(Dataset):
     def read(self, numbers: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
         items, labels = self._read(numbers.tolist(), shapes[0])
         return [items, *(reshaped(labels, shape, "the label") for shape in shapes[1:])]
+
+    @cached_property
+    def _all_labels(self) -> np.ndarray:
+        return self.labels()
+
+    def read_rest(self, numbers: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+        return [reshaped(self._all_labels[numbers], shape, "the label") for shape in shapes]
 
 
 class Records(Labelled):
@@ -266,6 +290,9 @@ class Records(Labelled):
             return {"trained_on": "numbers"}
         size = common_size(datums.unpack(self.database.read_on(0, 16), self.channels)[0])
         return {"channels": None if channels == 4 else channels, "size": size, "order": self.order}
+
+    def pictures(self, numbers: list[int], then: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
+        return parallel_map(then, list(datums.unpack(self.database.pick(numbers))[0]))
 
     def _read(self, numbers: list[int], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         def fitted(batch: np.ndarray) -> np.ndarray:
@@ -302,6 +329,9 @@ class ImageFiles(Labelled):
     def labels(self) -> np.ndarray:
         return self._labels
 
+    def pictures(self, numbers: list[int], then: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
+        return parallel_map(lambda number: then(self.load(number)), numbers)
+
     def _read(self, numbers: list[int], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         items = parallel_map(lambda number: images.fit(self.load(number), shape), numbers)
         return np.stack(items), self._labels[numbers]
@@ -316,6 +346,9 @@ class Listed(ImageFiles):
 
     def load(self, number: int) -> np.ndarray:
         return self.listing.load(self.listing.entries[number], 3)
+
+    def name_of(self, number: int) -> str:
+        return self.listing.entries[number].name
 
 
 class Folders(ImageFiles):
@@ -340,3 +373,6 @@ class Folders(ImageFiles):
 
     def load(self, number: int) -> np.ndarray:
         return images.load(Path(self.files[number]))
+
+    def name_of(self, number: int) -> str:
+        return self.files[number]

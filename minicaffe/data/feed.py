@@ -34,14 +34,17 @@ def describe(
     """What `source_layer` would feed with these arguments."""
     dataset = dataset_of(path, phase, tops)
     labels = dataset.labels()
-    are_classes = len(labels) and np.all((labels >= 0) & (labels < 1 << 24) & (labels == np.floor(labels)))
-    count = len(dataset.names) or (int(labels.max()) + 1 if are_classes else 0)
+    count = len(dataset.names) or (int(labels.max()) + 1 if are_classes(labels) else 0)
     if path is None and classes:
         count = min(count, classes)
     chosen = choose(dataset, phase, count if path is None else 0, holdout)
     return Description(
         len(dataset if chosen is None else chosen), dataset.shapes[0], count, [*dataset.names[:count]]
     )
+
+
+def are_classes(labels: np.ndarray) -> bool:
+    return bool(len(labels) and np.all((labels >= 0) & (labels < 1 << 24) & (labels == np.floor(labels))))
 
 
 def dataset_of(path: PathLike | None, phase: int, tops: Sequence[str], names: Sequence[str] = ()) -> Dataset:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 # What a stream of random numbers is for.
-BATCH, EPOCH, ROWS, SKIP = range(4)
+BATCH, EPOCH, ROWS, SKIP, AUGMENT, CLASS = range(6)
 
 MIXED_RUNS = 512  # at most this many are being fed at one time
 
@@ -48,3 +48,19 @@ class Order:
                     random.shuffle(part)
             self._epoch, self._permutation = epoch, items
         return self._permutation
+
+
+class BalancedOrder(Order):
+    """The classes take turns, in a new order in each round. Each goes through its own items in passes."""
+
+    def __init__(self, labels: np.ndarray, seed: int) -> None:
+        self.members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        super().__init__(len(self.members), True, seed)
+        seeds = generator(seed, CLASS).integers(1 << 62, size=self.count).tolist()
+        self._within = [Order(len(members), True, own) for members, own in zip(self.members, seeds)]
+
+    def take(self, start: int, size: int) -> np.ndarray:
+        turns = enumerate(super().take(start, size), start)
+        return np.array(
+            [self.members[c][self._within[c].take(place // self.count, 1)[0]] for place, c in turns]
+        )

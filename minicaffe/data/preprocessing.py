@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.data import images
+from minicaffe.data import framing, images
 from minicaffe.data.datasets import reshaped
 from minicaffe.data.transform import Transform
 from minicaffe.errors import CaffeError, quoted, shape_text
@@ -38,6 +38,8 @@ class Preprocessing:
     trained_on: str | None = None  # "pixels", or other "numbers"; None if this is not training's record
     classes: tuple[str, ...] = ()
     mean_file: Path | None = None  # where `mean` was read from
+    crop_fraction: float = 0  # if not 0, resizing keeps the proportions, and takes this much of the centre
+    std: np.ndarray | None = None  # divides, after the mean: one value, or one for each channel
 
     def __str__(self) -> str:
         is_grey = self.channels == 1 or (self.shape or ())[:-2] == (1,)
@@ -45,16 +47,22 @@ class Preprocessing:
         steps += [f"resized to {shape_text(size)}" for size in [self.size] if size]
         if self.shape and self.shape[1:] != self.size:
             steps.append(f"brought to {shape_text(self.shape)}")
+        if self.crop_fraction:
+            steps.append(f"from the central {self.crop_fraction * 100:.3g}% of the shorter side")
         if self.crop:
             steps.append(f"cropped to {self.crop}")
         if self.mean is not None:
             values = "a mean image" if self.mean.ndim > 1 else " ".join(f"{value:g}" for value in self.mean)
             steps.append(f"less {values}")
-        return ", ".join([*steps, f"times {self.scale:g}"])
+        if self.std is not None:
+            steps.append(f"over {' '.join(f'{value:g}' for value in self.std)}")
+        return ", ".join([*steps, *[f"times {self.scale:g}"] * (self.std is None or self.scale != 1)])
 
     @cached_property
     def transform(self) -> Transform:
-        transform = Transform(TransformationParameter(crop_size=self.crop, scale=self.scale), False, Path())
+        std = None if self.std is None else self.std.tolist()
+        param = TransformationParameter(crop_size=self.crop, scale=self.scale, std_value=std)
+        transform = Transform(param, False, Path())
         transform.mean = self.mean
         return transform
 
@@ -78,8 +86,21 @@ class Preprocessing:
         return self._pixels(pixels[None])
 
     def _pixels(self, batch: np.ndarray) -> np.ndarray:
-        batch = images.resize(batch, *self.size) if self.size else batch
+        if self.crop_fraction and (size := self.shape[1:] if self.shape else self.size):
+            batch = np.stack([framing.centre(pixels, size, self.crop_fraction) for pixels in batch])
+        elif self.size:
+            batch = images.resize(batch, *self.size)
         return self.transform(images.fit(batch, self.shape) if self.shape else batch)
+
+    def undone(self, values: np.ndarray) -> np.ndarray:
+        """One input of the net as an image again, in BGR. Numbers that were never pixels are stretched."""
+        if self.trained_on == "pixels":
+            mean = self.transform.mean_for(values.shape)
+            pixels = values / self.transform.gain(values.shape) + (0 if mean is None else mean)
+        else:
+            pixels = (values - values.min()) * (255 / (np.ptp(values) or 1))
+        pixels = np.rint(np.nan_to_num(pixels)).clip(0, 255).astype(np.uint8)
+        return pixels if self.order == "BGR" and self.trained_on == "pixels" else pixels[::-1]
 
     def items(self, array: np.ndarray, declared: Shape, name: str) -> np.ndarray:
         """A view of `array` with an axis for its items, be they one or many, for an input of `declared`."""
@@ -125,7 +146,8 @@ class Preprocessing:
     def refuse_raw_pixels(self, batch: np.ndarray, name: str) -> None:
         """Floats are taken as the finished input, so they must lie where training's inputs lay."""
         mean = np.zeros(1) if self.mean is None else self.mean
-        low, high = sorted((-mean.max() * self.scale, (255 - mean.min()) * self.scale))
+        scale = self.scale / (1 if self.std is None else self.std.min())
+        low, high = sorted((-mean.max() * scale, (255 - mean.min()) * scale))
         slack = (high - low) / 10
         if batch.min() < low - slack or batch.max() > high + slack:
             message = (
@@ -137,6 +159,9 @@ class Preprocessing:
     def save(self, folder: Path) -> None:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         del fields["mean_file"]
+        for name in "crop_fraction", "std":
+            if not np.any(fields[name]):
+                del fields[name]
         if self.mean is not None and self.mean.ndim > 1:
             write_blob(folder / MEAN_FILE, self.mean)
             fields["mean"] = MEAN_FILE
@@ -153,6 +178,8 @@ class Preprocessing:
                 mean = read_blob(folder / mean)
             elif mean is not None:
                 mean = np.array(mean, np.float32)
+            if "std" in fields:
+                fields["std"] = np.array(fields["std"], np.float32)
             fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
             return cls(mean=mean, **fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:

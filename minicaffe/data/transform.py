@@ -1,4 +1,4 @@
-"""`transform_param`: crop, mirror, subtract the mean, scale."""
+"""`transform_param`: crop, mirror, subtract the mean, divide by the deviation, scale."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ class Transform:
                 raise _error(
                     field.name, f"{field.name} belongs to the SSD fork's data layer, and is not supported"
                 )
+        if not all(0 < value < np.inf for value in param.std_value):
+            raise _error("std_value", "std_value must be above 0")
         self.param, self.folder, self.seed = param, folder, seed
         self.crop, self.mirror, self.scale = param.crop_size, param.mirror, np.float32(param.scale)
         self.random_crop = random_crop and self.crop > 0
@@ -67,12 +69,22 @@ class Transform:
     def shape(self, item: Shape) -> Shape:
         """What becomes of an item's shape."""
         self.mean_for(item)
+        self.gain(item)
         if not self.crop:
             return item
         if len(item) != 3 or min(item[1:]) < self.crop:
             message = f"crop_size {self.crop} does not fit in an item of {shape_text(item)}"
             raise _error("crop_size", message, "resize the images, or lower crop_size")
         return (item[0], self.crop, self.crop)
+
+    def gain(self, item: Shape) -> Any:
+        """What multiplies an item once the mean is gone: a number, or an array with one for each channel."""
+        if not (std := self.param.std_value):
+            return self.scale
+        if (len(std),) not in ((1,), item[:1]):
+            message = f"there are {len(std)} std values for items of {shape_text(item)}"
+            raise _error("std_value", message, "give one, or one for each channel")
+        return self.scale / np.array(std, np.float32).reshape(-1, *[1] * (len(item) - 1))
 
     def mean_for(self, item: Shape) -> np.ndarray | None:
         """The mean for items of this shape: of that shape, or else one that broadcasts over their crops."""
@@ -100,8 +112,8 @@ class Transform:
         batch, mean = items.astype(np.float32, order="C"), self.mean_for(items.shape[1:])
         if mean is not None:
             batch -= mean
-        if self.scale != 1:
-            batch *= self.scale
+        if self.scale != 1 or self.param.std_value:
+            batch *= self.gain(items.shape[1:])
         return batch
 
     def packed(self, items: Items, number: int) -> Packed | np.ndarray:
@@ -119,7 +131,7 @@ class Transform:
         mean = np.zeros(1, np.float32) if mean is None else mean
         means = self._uploaded_means.setdefault(mean.shape, {})
         return Packed(
-            pixels, places, size, self.mirror, mean, self.scale, means, partial(self, pixels, number)
+            pixels, places, size, self.mirror, mean, self.gain(item), means, partial(self, pixels, number)
         )
 
     def _draws(self, count: int, number: int) -> list[list[float]]:
@@ -136,7 +148,7 @@ class Transform:
         if len(shape) != 3:
             raise _error("mirror", f"only images can be mirrored, and the items are {shape_text(shape)}")
         batch = pictures.empty((len(items), *shape))
-        own, mean = None, np.empty(0)
+        own, mean, scale = None, np.empty(0), np.float32(1) if self.param.std_value else self.scale
         for item, target, (down, across, flip) in zip(items, batch, self._draws(len(items), number)):
             if item.shape != own:
                 own, mean = item.shape, self._mean_rows(item.shape)
@@ -150,7 +162,9 @@ class Transform:
                     raise CaffeError(message, help=cure)
             window = self._window(item.shape, down, across)
             part = mean[window] if mean.shape == own else mean
-            pictures.subtract_mean(item[window], part, target, self.mirror and flip < 0.5, self.scale)
+            pictures.subtract_mean(item[window], part, target, self.mirror and flip < 0.5, scale)
+        if self.param.std_value:
+            batch *= self.gain(shape)
         return batch
 
     def _mean_rows(self, item: Shape) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from minicaffe.errors import quoted
-from minicaffe.formats import binary, blobs, hdf5, wire
+from minicaffe.formats import binary, blobs, hdf5, state_dict, wire
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike, atomic_write
 from minicaffe.formats.prototxt import MAX_LAYERS
@@ -41,6 +41,8 @@ class SavedLayer(NamedTuple):
 
 def read_weights(path: PathLike) -> list[StoredLayer]:
     """Every layer of a weights file from any fork or year. The arrays may be read-only and unaligned."""
+    if state_dict.is_state_dict(path):
+        return [StoredLayer(name, kind, [*arrays]) for name, kind, arrays in state_dict.read_modules(path)]
     with binary.opened(path, binary.WEIGHTS, hdf5=True) as content:
         if content is None:
             return _read_hdf5(path)

@@ -1,4 +1,4 @@
-"""The layers that read and transform images: Data, ImageData, WindowData and Feed."""
+"""The layers that read and transform images: Data, ImageData and WindowData."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ import numpy as np
 from minicaffe import ranks
 from minicaffe.backends import devices
 from minicaffe.backends.ops import Shape
-from minicaffe.data import datums, feed, images, windows
+from minicaffe.data import datums, framing, images, windows
 from minicaffe.data.databases import Database, open_database
-from minicaffe.data.datasets import SAMPLE, Dataset, Records, common_size, open_dataset, spread
+from minicaffe.data.datasets import Records, common_size, spread
 from minicaffe.data.lists import ImageList, locate
-from minicaffe.data.order import BATCH, SKIP, Order, generator
+from minicaffe.data.order import AUGMENT, BATCH, SKIP, Order, generator
 from minicaffe.data.prefetch import Prefetcher, parallel_map
 from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.data.transform import Items, Transform
 from minicaffe.errors import CaffeError
 from minicaffe.formats.paths import resolve
-from minicaffe.layers.base import MANY, Layer, Run, Source
+from minicaffe.layers.base import Layer, Run, Source
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import TEST, TRAIN
 
@@ -104,6 +104,22 @@ class Transformed(Stored):
             message = "mirror flips images at random in TEST too, so scores will vary"
             self.warn("transform_param.mirror", message, "set mirror only in the TRAIN layer")
         self.transform = Transform(wanted, self.phase == TRAIN, self.context.folder, self.context.seed)
+        framing.check(wanted.augment_param)
+        self.augmentation = (
+            wanted.augment_param if self.phase == TRAIN and wanted.augment_param.ListFields() else None
+        )
+
+    def randoms(self, number: int) -> list[np.random.Generator]:
+        """For augmenting each item of batch `number`."""
+        if not self.augmentation:
+            return []
+        return generator(self.context.seed, AUGMENT, self.own_number(number)).spawn(self.batch_size)
+
+    def augmented(self, items: Items, number: int) -> Items:
+        if (param := self.augmentation) is None:
+            return items
+        pairs = list(zip(items, self.randoms(number)))
+        return parallel_map(lambda pair: framing.augment(pair[0], pair[0].shape[1:], param, pair[1]), pairs)
 
     def transformed(self, items: Items, number: int) -> Any:
         """The first top of batch `number`. In GPU mode, bytes are left for the device to transform."""
@@ -128,6 +144,8 @@ class Transformed(Stored):
 
     def _steps(self, **steps: Any) -> Preprocessing:
         own = {"crop": self.transform.crop, "mean": self.transform.mean, "scale": float(self.transform.scale)}
+        if std := self.spec.transform_param.std_value:
+            steps["std"] = np.array(std, np.float32)
         if self.spec.transform_param.HasField("rgb"):
             steps["order"] = "RGB" if self.spec.transform_param.rgb else "BGR"
         return Preprocessing(**{"trained_on": "pixels", **own, **steps})
@@ -178,7 +196,7 @@ class Data(Transformed):
         span = self.batch_size * self.ranks
         records = self.database.read_on(number * span, span)[self.rank :: self.ranks]
         items, labels = datums.unpack(records, self.transform.decoded_channels)
-        return [self.transformed(items, number), labels]
+        return [self.transformed(self.augmented(items, number), number), labels]
 
 
 @register("ImageData")
@@ -219,7 +237,7 @@ class ImageData(Transformed):
     def batch(self, number: int) -> list[np.ndarray]:
         chosen = self.share(self.order, self.skip, number).tolist()
         labels = np.array([self.listing.entries[index].label for index in chosen], np.float32)
-        return [self.transformed(parallel_map(self.load, chosen), number), labels]
+        return [self.transformed(self.augmented(parallel_map(self.load, chosen), number), number), labels]
 
 
 @register("WindowData")
@@ -236,6 +254,8 @@ class WindowData(Transformed):
             raise self.error(
                 "transform_param.crop_size", "crop_size must be given, and be over twice context_pad"
             )
+        if self.augmentation or self.spec.transform_param.std_value:
+            raise self.error("transform_param", "WindowData takes no std_value or augment_param")
         if not 0 <= self.param.fg_fraction <= 1:
             raise self.error("window_data_param.fg_fraction", "fg_fraction must be from 0 to 1")
         if self.param.crop_mode not in ("warp", "square"):
@@ -298,57 +318,3 @@ class WindowData(Transformed):
 
         parallel_map(draw, range(len(rows)))
         return [batch, rows[:, 1].copy()]
-
-
-@register("Feed")
-class Feed(Transformed):
-    """minicaffe's own: whatever `--data` takes, or with no source the bundled sample, fitted to `shape`."""
-
-    param_name = "feed_param"
-    top_count = (1, MANY)
-    misplaced = ()
-
-    def setup(self) -> None:
-        super().setup()
-        shapes = [tuple(shape.dim) for shape in self.param.shape]
-        if len(shapes) > len(self.spec.top) or any(size < 1 for shape in shapes for size in shape):
-            raise self.error("feed_param.shape", "give at most one shape for each top, with positive sizes")
-        if not 0 <= self.param.holdout < 1:
-            raise self.error("feed_param.holdout", "holdout must be at least 0 and below 1")
-        self.wanted: list[Shape | None] = [*shapes, *[None] * (len(self.spec.top) - len(shapes))]
-
-    @cached_property
-    def dataset(self) -> Dataset:
-        path = self.source() if self.param.source else SAMPLE
-        return open_dataset(path, self.phase, list(self.spec.top), list(self.param.class_name))
-
-    @cached_property
-    def columns(self) -> list[Shape]:
-        return feed.column_shapes(self.dataset, self.wanted)
-
-    @cached_property
-    def chosen(self) -> np.ndarray | None:
-        return feed.choose(self.dataset, self.phase, self.param.classes, self.param.holdout)
-
-    @cached_property
-    def order(self) -> Order:
-        count = len(self.dataset if self.chosen is None else self.chosen)
-        return Order(count, self.param.shuffle, self.context.seed, self.dataset.run)
-
-    def item_shapes(self) -> list[Shape]:
-        return [self.transform.shape(self.columns[0]), *self.columns[1:]]
-
-    def stored_order(self) -> str | None:
-        return self.dataset.order
-
-    def preprocessing(self) -> Preprocessing:
-        return self._steps(
-            shape=self.columns[0], classes=tuple(self.param.class_name), **self.dataset.origin()
-        )
-
-    def batch(self, number: int) -> list[np.ndarray]:
-        numbers = self.share(self.order, 0, number)
-        items, *others = self.dataset.read(
-            numbers if self.chosen is None else self.chosen[numbers], self.columns
-        )
-        return [self.transformed(items, number), *(column.astype(np.float32) for column in others)]

@@ -18,6 +18,8 @@ from minicaffe.proto.caffe_pb2 import TEST, NetState
 from minicaffe.training import nets, preparation
 from minicaffe.training.deploy import deploy_net
 from minicaffe.training.folder import RunFolder
+from minicaffe.training.models import NET, file_meant
+from minicaffe.training.pretrained import weights_for
 
 DEPLOY = "deploy.prototxt"
 
@@ -27,21 +29,26 @@ def find(
     weights: PathLike | None,
     read: Callable[[Path], Document] = read_net,
     flags: Collection[str] = (),
+    pretrained: bool = False,
 ) -> tuple[Document, PathLike, Preprocessing | None]:
     """The net to run, its weights, and the preprocessing of its training if that is known."""
     path = Path(model)
+    if pretrained or not os.path.exists(path):
+        path = file_meant(path, (NET,))
     if path.is_dir():
         run = RunFolder(path)
         if not run.is_run:
             cure = "give the folder that minicaffe train wrote, or a net and its weights"
             raise CaffeError(f"the folder {quoted(path)} does not hold a training run", help=cure)
-        return read(run.file(DEPLOY)), weights or run.newest_weights(), Preprocessing.load(path)
+        return read(run.file(DEPLOY)), weights or run.weights(), Preprocessing.load(path)
     net = read(path)
+    if pretrained and weights is None:
+        weights = weights_for(net.message.name)
     if weights is None:
         raise CaffeError(
             f"no weights were given for {quoted(path)}", help="name its .caffemodel file after it"
         )
-    recorded = preparation.recorded([weights], path, flags)
+    recorded = preparation.recorded([weights], net, flags)
     layers = nets.layers_in(net, NetState(phase=TEST))
     if any(nets.is_judge(x) or (nets.is_source(x) and x.type not in ("Input", "DummyData")) for x in layers):
         net, recorded = _deployed(net, recorded)

@@ -23,11 +23,11 @@ BATCH_VALUES = 1 << 21  # the default batch has about this many, in at most 64 i
 
 
 class Predictor:
-    """`model` is the folder of a training run, or a net's file with its `weights`.
+    """`model` is the folder of a training run, or a net's file with its `weights`, or a `pretrained` model.
 
     `mc_dropout` is a number of dropout masks to average over. `blobs` are wanted besides the outputs.
-    `labels` names the classes. `size`, `crop`, `order`, `mean` and `scale` say how images are prepared,
-    where no training run does.
+    `labels` names the classes. `size`, `crop`, `order`, `mean`, `std` and `scale` say how images are
+    prepared, where no training run does.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class Predictor:
         model: PathLike,
         weights: PathLike | None = None,
         *,
+        pretrained: bool = False,
         mc_dropout: int = 0,
         batch_size: int | None = None,
         blobs: Sequence[str] = (),
@@ -44,7 +45,9 @@ class Predictor:
         if mc_dropout < 0 or (batch_size is not None and batch_size < 1):
             raise CaffeError("mc_dropout and batch_size must be above 0")
         preprocessing = {name: value for name, value in preprocessing.items() if value is not None}
-        document, weights, recorded = models.find(model, weights, flags=preprocessing.keys())
+        document, weights, recorded = models.find(
+            model, weights, flags=preprocessing.keys(), pretrained=pretrained
+        )
         if mc_dropout:
             keep_sampling(document.message)
         with log.only(logging.WARNING):

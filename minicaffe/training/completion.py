@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import logging
 import math
 from collections.abc import Sequence
@@ -11,18 +12,19 @@ from typing import NamedTuple
 
 from minicaffe import log
 from minicaffe.backends.ops import Shape
+from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.errors import CaffeError, quoted, shape_text
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike
 from minicaffe.graph import Graph
 from minicaffe.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetState
-from minicaffe.training import nets, preparation
+from minicaffe.training import heads, nets, preparation, pretrained
 from minicaffe.training.options import Options
 from minicaffe.training.supply import Supply
 
 BATCH_SIZES = (64, 32, 16, 8)  # a net without a training batch size gets the first that is cheap enough
 CHEAP_STEP = 100e9  # FLOPs
-_BY_CLASS = ("SoftmaxWithLoss", "HingeLoss", "MultinomialLogisticLoss", "InfogainLoss")
+BY_CLASS = ("SoftmaxWithLoss", "HingeLoss", "MultinomialLogisticLoss", "InfogainLoss")
 
 
 @dataclass
@@ -30,6 +32,9 @@ class Completed:
     net: Document
     notes: list[str] = field(default_factory=list)  # what was done, for the user
     supply: Supply | None = None  # None if the net brings its own data
+    fine_tunes: bool = False  # it starts from weights for another task, which calls for other defaults
+    added_loss: bool = False
+    score: str = ""  # the test output that says which weights are the best
 
 
 class _Input(NamedTuple):
@@ -95,6 +100,7 @@ class _Completion:
     ) -> None:
         self.original, self.inputs, self.options, self.states = net, inputs, options, states
         self.notes: list[str] = []
+        self.known: Preprocessing | None = None  # the record of the weights
         # The net without its Input layers, and where each of the others stood.
         self.body = copy.deepcopy(net.message)
         self.origins: list[int | None] = [
@@ -120,11 +126,16 @@ class _Completion:
                 f"Fed {quoted(name)} from the data, as items of {shape_text(supply.whole.shape)}."
             )
         feedings = self._feedings(supply, trained)
+        trains, classes = self.states[0].phase == TRAIN, supply.whole.classes
+        fine_tunes = trains and pretrained.applies(self.original, self.options.weights)
+        if trains and (self.options.data or fine_tunes) and self._fit_head(supply, has_loss, bool(trained)):
+            fine_tunes = bool(trained)
         if not has_loss:
-            self._add_loss(self._probe(declared), supply.whole.classes)
-            self._add_fillers()
-            if not self.options.weights:
-                self._thaw_batch_norm()
+            self._add_loss(self._probe(declared), classes)
+        if trains or not has_loss:
+            self._add_fillers(has_loss)
+            if not (self.options.weights or (has_loss and trained)):
+                self._thaw_batch_norm(has_loss)
         graph = self._probe(declared)
         supply.cut_to(self._add_accuracy(graph))
 
@@ -132,9 +143,11 @@ class _Completion:
             return len(self._probe(size).errors) <= len(graph.errors)
 
         size = self.options.batch_size or declared
-        if not self.options.batch_size and not (has_loss and first.shape):
+        if not self.options.batch_size and not (has_loss and first.shape and (declared > 1 or not trains)):
             cost = nets.step_flops(graph) / max(declared, 1)
-            size = next((size for size in BATCH_SIZES if size * cost <= CHEAP_STEP), BATCH_SIZES[-1])
+            size = next(
+                (size for size in BATCH_SIZES[fine_tunes:] if size * cost <= CHEAP_STEP), BATCH_SIZES[-1]
+            )
             size = size if fits(size) else declared
             if first.shape and size != declared and self.states[0].phase == TRAIN:
                 self.notes.append(f"Set the batch size to {size}, where the file has {declared}.")
@@ -145,7 +158,35 @@ class _Completion:
         net = self._with_sources(
             [self._source(supply, phase, size, feedings[phase]) for phase, size in sizes.items()]
         )
-        return Completed(net, [supply.note(), *self.notes], supply)
+        scores = [x.top[0] for x in self.body.layer if x.type == "Accuracy" and x.accuracy_param.top_k == 1]
+        return Completed(
+            net, [supply.note(), *self.notes], supply, fine_tunes, not has_loss, [*scores, ""][0]
+        )
+
+    def _fit_head(self, supply: Supply, has_loss: bool, is_trained: bool) -> bool:
+        """Give the classifier one output for each of the data's classes. Gives whether that was needed."""
+        layers, classes = self.layers, supply.whole.classes
+        head = heads.classifier(layers, ends_anyhow=is_trained)
+        if head is None or classes < 2 or (outputs := heads.outputs(head)) == classes:
+            return False
+        # With a loss of its own, a net may mean to have spare classes.
+        if has_loss and classes < outputs and not (is_trained and self._has_other_classes(supply)):
+            return False
+        old = head.name
+        heads.replace(head, nets.unused_name(self.body, f"{old}_{classes}") if is_trained else old, classes)
+        for layer in self.body.layer:
+            if layer.accuracy_param.top_k > classes:
+                layer.accuracy_param.top_k = classes
+        new = f"the new layer {quoted(head.name)}" if is_trained else "one"
+        self.notes.append(
+            f"Replaced the classifier {quoted(old)}, of {outputs:,} classes, by {new}, of {classes:,}."
+        )
+        return True
+
+    def _has_other_classes(self, supply: Supply) -> bool:
+        """Whether the data names classes that the weights were not trained on."""
+        known = self.known.classes if self.known else ()
+        return bool(supply.whole.names) and tuple(supply.whole.names) != known
 
     def _feedings(self, supply: Supply, trained: Sequence[PathLike]) -> dict[int, preparation.Feeding]:
         """How each phase's items are prepared. The first input takes the shape that results."""
@@ -153,9 +194,11 @@ class _Completion:
         name, first = next(iter(self.inputs.items()))
         assert first.shape
         phase, declared = self.states[0].phase, first.shape[1:]
-        known = preparation.recorded(trained, net.path, flags) if trained else None
+        known = self.known = preparation.recorded(trained, net, flags) if trained else None
         if known and phase == TRAIN:
             known = preparation.for_input(known, declared)
+            if pretrained.applies(net, trained) and supply.dataset(phase).holds_pixels:
+                known = dataclasses.replace(known, trained_on=None)  # so another --size is no departure
         known = known or preparation.noted(filter(None, [first.layer]), net.folder, flags)
         known = known or (preparation.CAFFE if trained else None)
         feeding = preparation.Feeding(known, declared, supply.dataset(phase), **flags)
@@ -191,6 +234,7 @@ class _Completion:
             source.transform_param.CopyFrom(declaring.transform_param)
             if phase == TEST:  # it is augmentation
                 source.transform_param.ClearField("mirror")
+                source.transform_param.ClearField("augment_param")
         feeding.write_into(source)
         return source
 
@@ -239,7 +283,7 @@ class _Completion:
 
     def _add_accuracy(self, graph: Graph) -> int | None:
         """Measure a classifier's accuracy, if the net does not. Gives its number of classes."""
-        losses = [layer for layer in self.layers if layer.type in _BY_CLASS and len(layer.bottom) > 1]
+        losses = [layer for layer in self.layers if layer.type in BY_CLASS and len(layer.bottom) > 1]
         if not losses:
             return None
         loss = losses[-1]
@@ -254,7 +298,7 @@ class _Completion:
             self.notes.append(f"Added the Accuracy layer {quoted(accuracy.name)}.")
         return shape[axis] if -len(shape) <= axis < len(shape) else None
 
-    def _add_fillers(self) -> None:
+    def _add_fillers(self, has_loss: bool) -> None:
         """A deploy net expects trained weights, so it may lack them."""
         weighted = [
             (layer, getattr(layer, name))
@@ -267,13 +311,17 @@ class _Completion:
             for layer, param in weighted
             if not (param.HasField("weight_filler") or layer.blobs)
         ]
+        if has_loss and len(bare) < len(weighted):  # its author chose which layers start at zero
+            return
         for layer, param in bare:
             param.weight_filler.type = "xavier" if layer is weighted[-1][0] else "msra"
         if bare:
             self.notes.append(f"Gave a weight filler to {_listed([layer for layer, _ in bare])}.")
 
-    def _thaw_batch_norm(self) -> None:
+    def _thaw_batch_norm(self, has_loss: bool) -> None:
         norms = [layer for layer in self.layers if layer.type == "BatchNorm" and not layer.blobs]
+        if has_loss:  # it was written to be trained, so what it does say stands
+            norms = [layer for layer in norms if not layer.batch_norm_param.ListFields()]
         for layer in norms:
             layer.batch_norm_param.ClearField("use_global_stats")
             if not layer.batch_norm_param.HasField("moving_average_fraction"):

@@ -19,7 +19,10 @@ _BY_TYPE: dict[str, dict[str, float]] = {
     "RMSProp": {"base_lr": 0.001},
     "AdaDelta": {"base_lr": 1.0, "momentum": 0.95, "delta": 1e-6},
     "Adam": {"base_lr": 0.001, "momentum": 0.9},
+    "AdamW": {"base_lr": 0.001, "momentum": 0.9, "weight_decay": 0.01},
 }
+WARM_UP = 0.2  # the share of a fine-tuning run
+GENTLE = 0.1  # of the rate, for weights that have no BatchNorm to absorb a large step
 
 
 def iterations(items: int | None, batch_size: int, sample_step_flops: int = 0) -> int:
@@ -28,6 +31,19 @@ def iterations(items: int | None, batch_size: int, sample_step_flops: int = 0) -
     if sample_step_flops:
         count = min(count, FIRST_TRY / sample_step_flops)
     return max(FEWEST, round(count / 50) * 50)
+
+
+def fill_fine_tuning(solver: SolverParameter, epoch: float, is_normalised: bool) -> None:
+    """Before `fill_training`, for a net that starts from weights. An `epoch` is so many iterations."""
+    _fill(
+        solver,
+        {"type": "AdamW", "lr_policy": "cosine", "max_iter": max(math.ceil(EPOCHS * epoch), FEWEST // 2)},
+    )
+    rate = 0.005 if solver.type in ("SGD", "Nesterov") else _BY_TYPE.get(solver.type, {}).get("base_lr", 0)
+    _fill(
+        solver,
+        {"base_lr": rate * (1 if is_normalised else GENTLE), "warmup_iter": round(WARM_UP * solver.max_iter)},
+    )
 
 
 def fill_training(solver: SolverParameter, batch_size: int) -> None:
@@ -43,6 +59,14 @@ def fill_training(solver: SolverParameter, batch_size: int) -> None:
     values["display"] = _round_down(solver.max_iter / 20)
     values["average_loss"] = min(_round_down(solver.max_iter / 20), 100)
     _fill(solver, values)
+
+
+def fill_choosing(solver: SolverParameter, epoch: int, score: str) -> None:
+    """Test after each epoch, so that there is a best test to keep."""
+    _fill(
+        solver,
+        {"test_interval": epoch, "test_initialization": False} | ({"keep_best": score} if score else {}),
+    )
 
 
 def fill_testing(solver: SolverParameter, items: int | None, batch_size: int, train_batch_size: int) -> None:

@@ -19,8 +19,15 @@ from minicaffe.training.options import Options
 
 RUNS = Path("runs")
 RECORD = "minicaffe.json"
+BEST = "minicaffe.best.json"
 _FILES = ("net.prototxt", "solver.prototxt", "deploy.prototxt", "train.log", "metrics.csv")
-_OTHERS = ("preprocessing.json", "preprocessing.binaryproto", "events.out.tfevents.*")
+_OTHERS = (
+    "preprocessing.json",
+    "preprocessing.binaryproto",
+    "events.out.tfevents.*",
+    BEST,
+    "*_iter_*_best.caffemodel",
+)
 
 
 @dataclass
@@ -32,6 +39,17 @@ class Record:
     snapshot_prefix: str = ""  # relative to the folder, if it lies inside
     inherited: str = ""  # the stamp of the newest snapshot that was under the prefix before the run began
     renamed: list[str] = field(default_factory=list)  # names that the user's own files had taken
+
+
+@dataclass
+class BestRecord:
+    """The best test of a run that keeps it."""
+
+    output: str  # of the test net
+    iteration: int = 0
+    score: float = 0
+    weights: str = ""  # a file in the folder
+    tests: list[tuple[int, float]] = field(default_factory=list)  # the iteration and score of each so far
 
 
 class RunFolder:
@@ -93,7 +111,27 @@ class RunFolder:
         state = snapshots.newest(self.snapshot_prefix)
         return None if state is None or _stamp(state) == self.record.inherited else state
 
-    def newest_weights(self) -> Path:
+    def best(self) -> BestRecord | None:
+        if not (self.path / BEST).is_file():
+            return None
+        try:
+            record = BestRecord(**json.loads(read_text(self.path / BEST)))
+        except (ValueError, TypeError) as error:
+            raise CaffeError(f"{quoted(self.path / BEST)} is damaged: {error}") from None
+        return record if (self.path / record.weights).is_file() else None
+
+    def save_best(self, record: BestRecord | None) -> None:
+        """With None, the run no longer keeps its best weights. Their file stays."""
+        if record is None:
+            (self.path / BEST).unlink(missing_ok=True)
+            return
+        with atomic_write(self.path / BEST) as file:
+            file.write(json.dumps(dataclasses.asdict(record)).encode() + b"\n")
+
+    def weights(self) -> Path:
+        """Those of the best test if the run keeps them, and else the newest."""
+        if best := self.best():
+            return self.path / best.weights
         state = self.newest_state()
         if state is None:
             raise MissingData(f"the run in {quoted(self.path)} has saved no weights")

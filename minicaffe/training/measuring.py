@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from minicaffe.layers.data import preprocessing_of
 from minicaffe.log import logger
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import TEST, NetState
-from minicaffe.training import nets, preparation
+from minicaffe.training import nets, preparation, pretrained
 from minicaffe.training.completion import complete, exact_batch_size, open_inputs
 from minicaffe.training.folder import RunFolder
 from minicaffe.training.models import NET, file_meant
@@ -32,7 +33,7 @@ def net_to_score(file: Path, options: Options, state: NetState) -> tuple[Net, in
     """The net of a file or a run's folder, with its data and weights, and the batches that cover the data."""
     run, weights = RunFolder(file), options.weights
     if run.is_run:
-        weights = weights or [str(run.newest_weights())]
+        weights = weights or [str(run.weights())]
         solver = prototxt.read_solver(run.file("solver.prototxt"))
         if not (solver.message.test_iter or options.data):
             raise CaffeError(f"the run in {quoted(file)} had no test data", help="give some with --data")
@@ -42,6 +43,8 @@ def net_to_score(file: Path, options: Options, state: NetState) -> tuple[Net, in
             state.MergeFrom(recorded)
     else:
         net = prototxt.read_net(file_meant(file, (NET,)))
+    if options.pretrained and not weights:
+        weights = [str(pretrained.weights_for(net.message.name))]
     if not weights:
         raise CaffeError("there are no weights to test", help="give --weights, or a training run's folder")
     if (options.data or options.preprocessing) and _feed_instead(net, state, options, run):
@@ -86,7 +89,9 @@ def _feed_instead(net: Document, state: NetState, options: Options, run: RunFold
     for shape in shapes:
         layer.feed_param.shape.add(dim=shape)
     layer.feed_param.batch_size = options.batch_size or layer.feed_param.batch_size
+    layer.feed_param.ClearField("balanced")
     layer.transform_param.ClearField("mirror")
+    layer.transform_param.ClearField("augment_param")
     feeding.write_into(layer)
     return True
 
@@ -104,11 +109,13 @@ def net_to_time(file: Path, batch_size: int | None, state: NetState) -> Net:
     return Net(net, state.phase, state.level, state.stage)
 
 
-def score(net: Net, batches: int) -> None:
+def score(net: Net, batches: int, watch: Callable[[], None] = lambda: None) -> dict[str, np.ndarray]:
+    """The mean of each output. `watch` is called after each batch."""
     say(f"Running for {batches} iterations.")
     loss, sums = 0.0, dict[str, np.ndarray]()
     for batch in range(batches):
         loss += net._forward(0, len(net.layers) - 1)
+        watch()
         for name in net.outputs:
             values = net.blobs[name].data.astype(np.float64).ravel()
             if len(sums.get(name, values)) != len(values):
@@ -122,6 +129,7 @@ def score(net: Net, batches: int) -> None:
         weight = net.blob_loss_weights[name]
         for value in total / batches:
             say(f"{name} = {value:g}" + (f" (* {weight:g} = {weight * value:g} loss)" if weight else ""))
+    return {name: total / batches for name, total in sums.items()}
 
 
 def time_passes(net: Net, iterations: int) -> None:

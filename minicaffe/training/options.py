@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-PREPROCESSING = ("order", "size", "crop", "mean", "scale")
+PREPROCESSING = ("order", "size", "crop", "mean", "std", "scale")
+# What --augment takes, each with its usual amount.
+AUGMENTATIONS = {"flip": 1, "crop": 0.7, "rotate": 15, "color": 0.3, "erase": 0.25}
+BACKBONE = "backbone"  # for --freeze: all but the classifier
 
 
 @dataclass
@@ -29,7 +32,15 @@ class Options:
     size: list[int] | None = None
     crop: int | None = None
     mean: list[float] | str | None = None
+    std: list[float] | None = None
     scale: float | None = None
+    pretrained: bool | None = None
+    epochs: float | None = None
+    patience: int | None = None
+    freeze: str | None = None
+    augment: list[str] = field(default_factory=list)
+    balance: str | None = None
+    label_smoothing: float | None = None
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -41,6 +52,8 @@ class Options:
         said = {name: value for name, value in vars(self).items() if value not in (None, [])}
         # An old --lr becomes a setting, so that a new --set 'base_lr: ...' can win over it.
         said["settings"] = [*earlier.as_settings(), *self.settings]
+        if any("max_iter" in setting for setting in self.as_settings()):
+            said["epochs"] = self.epochs
         return Options(
             **{name: value for name, value in vars(earlier).items() if name not in _SHORTHANDS} | said
         )
@@ -51,4 +64,4 @@ class Options:
         return [*self.settings, *(f"{name}: {value}" for name, value in values.items() if value is not None)]
 
 
-_SHORTHANDS = {"iterations": "max_iter", "lr": "base_lr", "seed": "random_seed"}
+_SHORTHANDS = {"iterations": "max_iter", "lr": "base_lr", "seed": "random_seed", "patience": "patience"}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import math
 import os
 import random
 import re
@@ -13,9 +15,11 @@ from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats import prototxt
 from minicaffe.formats.document import Document
 from minicaffe.formats.snapshots import weights_beside
+from minicaffe.graph import Graph
+from minicaffe.layers.base import Family
 from minicaffe.proto.caffe_pb2 import TEST, NetParameter, NetState, SolverParameter
 from minicaffe.solver import settings
-from minicaffe.training import defaults, nets
+from minicaffe.training import defaults, nets, pretrained, recipe
 from minicaffe.training.completion import Completed, complete
 from minicaffe.training.folder import RunFolder
 from minicaffe.training.options import Options
@@ -54,7 +58,16 @@ def make_plan(file: Path, options: Options, earlier: RunFolder | None = None) ->
         options = copy.copy(options)
         options.holdout = 0  # a solver that asks for no tests gives up no training data for them
     states = [train_state] if has_test_nets else [train_state, test_state]
-    done = complete(net, options, states, _trained(solver, options, earlier))
+    if options.pretrained and not param.weights:
+        param.weights.append(str(pretrained.weights_for(net.message.name)))
+        options = dataclasses.replace(options, weights=list(param.weights))
+    trained = _trained(solver, options, earlier)
+    if options.freeze and not (trained or earlier):
+        raise CaffeError("--freeze would keep layers at random values", help="add --pretrained or --weights")
+    done = complete(net, options, states, trained)
+    recipe.apply(done, options, train_state)
+    if options.epochs:
+        param.max_iter = math.ceil(options.epochs * _epoch(param, nets.outline(done.net, train_state)))
     if is_bare or done.supply:
         _fill_gaps(param, done, train_state, None if has_test_nets else test_state, is_bare)
     if param.random_seed < 0:  # drawn here, so that the solver that is written out repeats the run
@@ -95,6 +108,16 @@ def with_options(solver: Document, options: Options) -> Document:
     return solver.moved(param, dict.fromkeys(changed))
 
 
+def _epoch(param: SolverParameter, graph: Graph) -> int:
+    """The iterations that cover the data once."""
+    for error in graph.errors:
+        raise error
+    batch_size, items = nets.intake(graph)
+    if not items:
+        raise CaffeError("this net's data cannot be counted, so it has no epochs", help="give --iterations")
+    return math.ceil(items / (batch_size * max(param.iter_size, 1)))
+
+
 def _fill_gaps(
     param: SolverParameter, done: Completed, train: NetState, test: NetState | None, is_bare: bool
 ) -> None:
@@ -111,6 +134,11 @@ def _fill_gaps(
         if not graph.has_loss:
             cure = "end it with a loss layer, such as SoftmaxWithLoss, or give a layer a loss_weight"
             raise CaffeError("the net has no loss, so it has nothing to learn from", help=cure)
+        if done.fine_tunes:
+            is_normalised = any(
+                node.layer.family == Family.NORMALIZATION and node.params for node in graph.nodes
+            )
+            defaults.fill_fine_tuning(param, _epoch(param, graph), is_normalised)
         if not param.HasField("max_iter"):
             is_sample = any(node.type == "Feed" and not node.spec.feed_param.source for node in graph.nodes)
             flops = nets.step_flops(graph) * param.iter_size if is_sample else 0
@@ -121,6 +149,8 @@ def _fill_gaps(
     layers = nets.layers_in(done.net, test)
     if any(map(nets.is_source, layers)) and layers != nets.layers_in(done.net, train):
         test_batch_size, test_items = nets.intake(nets.outline(done.net, test))
+        if is_bare and items and (done.fine_tunes or param.patience or param.keep_best):
+            defaults.fill_choosing(param, _epoch(param, graph), done.score if done.fine_tunes else "")
         defaults.fill_testing(param, test_items, test_batch_size, batch_size)
         if field := next((f for f in ("train_net", "train_net_param") if param.HasField(f)), None):
             param.ClearField(field)

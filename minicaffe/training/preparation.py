@@ -21,10 +21,12 @@ from minicaffe.data.datasets import Dataset, ImageFiles
 from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.data.transform import Transform, read_mean
 from minicaffe.errors import CaffeError, MissingData, quoted, shape_text
+from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike, resolve
 from minicaffe.formats.weights import read_first_layer
 from minicaffe.log import logger
 from minicaffe.proto.caffe_pb2 import LayerParameter, TransformationParameter
+from minicaffe.training import pretrained
 from minicaffe.training.folder import RunFolder
 
 CAFFE = Preprocessing()
@@ -39,9 +41,7 @@ _ARRAY_FILES = (".npz", ".h5", ".hdf5", ".hdf", ".mat")
 # What is known
 
 
-def recorded(
-    weights: Iterable[PathLike], net: Path | None, flags: Collection[str] = ()
-) -> Preprocessing | None:
+def recorded(weights: Iterable[PathLike], net: Document, flags: Collection[str] = ()) -> Preprocessing | None:
     """Of the run that wrote the weights, or else the net. A run's folder may stand for its weights.
 
     `flags` names the steps that the user has given, and that need not be looked for.
@@ -51,8 +51,10 @@ def recorded(
         run = RunFolder(path if path.is_dir() else path.parent)
         if run.is_run and (path.is_dir() or path.name.startswith(f"{run.record.snapshot_prefix}_iter_")):
             return Preprocessing.load(run.path)
-    if net and (run := RunFolder(net.parent)).is_run and net == run.file("deploy.prototxt"):
+    if net.path and (run := RunFolder(net.folder)).is_run and net.path == run.file("deploy.prototxt"):
         return Preprocessing.load(run.path)
+    if pretrained.applies(net, paths):
+        return pretrained.preprocessing(net.message.name)
     # Weights that have left their folder still hold the layers that they were trained with.
     firsts = filter(None, map(read_first_layer, paths))
     return next((of_feed(layer, Path(), flags) for layer in firsts if layer.type == "Feed"), None)
@@ -63,6 +65,7 @@ def of_feed(layer: LayerParameter, folder: Path, flags: Collection[str] = ()) ->
     param, steps = layer.feed_param, _of_transform(layer.transform_param, folder, flags)
     shape = tuple(param.shape[0].dim) if param.shape else None
     known: dict[str, Any] = {"shape": shape, "classes": tuple(param.class_name), "trained_on": "pixels"}
+    known["crop_fraction"] = param.crop_fraction
     if not layer.HasField("transform_param"):
         known["trained_on"] = "numbers"
     elif param.source.lower().endswith(_ARRAY_FILES) and not layer.transform_param.HasField("rgb"):
@@ -99,6 +102,7 @@ def _of_transform(param: TransformationParameter, folder: Path, flags: Collectio
         mean=mean,
         mean_file=resolve(param.mean_file, folder).absolute() if param.mean_file else None,
         scale=param.scale,
+        std=np.array(param.std_value, np.float32) if param.std_value else None,
     )
 
 
@@ -113,6 +117,7 @@ def with_flags(
     order: str | None = None,
     mean: PathLike | ArrayLike | None = None,
     scale: float | None = None,
+    std: ArrayLike | None = None,
 ) -> Preprocessing:
     """The `known` steps for an input of `declared`, with the given ones in their place."""
     channels = declared[0] if len(declared) == 3 and declared[0] in (1, 3) else 3
@@ -120,6 +125,8 @@ def with_flags(
     given = {name: value for name, value in given.items() if value is not None}
     if mean is not None:
         given |= _mean(mean)
+    if std is not None:
+        given["std"] = np.array(std, np.float32).ravel()
     if given.get("order", "BGR") not in ("BGR", "RGB"):
         raise CaffeError(f'order must be "BGR" or "RGB", not {quoted(order)}')
     if size is not None:
@@ -166,6 +173,32 @@ def for_input(known: Preprocessing, declared: Shape) -> Preprocessing:
 
 
 # The same steps, as a Feed layer
+
+
+def as_record(steps: Preprocessing, declared: Shape) -> LayerParameter:
+    """A layer to put first in a weights file, where `recorded` finds it and Caffe passes over it."""
+    layer = LayerParameter(name="minicaffe_preprocessing", type="Feed")
+    layer.feed_param.shape.add(dim=steps.shape or (*declared[:1], *(steps.size or declared[1:])))
+    layer.feed_param.class_name.extend(steps.classes)
+    _write_steps(steps, layer)
+    layer.transform_param.rgb = steps.order == "RGB"
+    return layer
+
+
+def _write_steps(steps: Preprocessing, layer: LayerParameter, pixels: bool = True) -> None:
+    param = layer.transform_param
+    if steps.scale != 1 or pixels:
+        param.scale = steps.scale
+    if steps.crop_fraction and pixels:
+        layer.feed_param.crop_fraction = steps.crop_fraction
+    if steps.crop:
+        param.crop_size = steps.crop
+    if steps.mean is not None and steps.mean.ndim == 1:
+        param.mean_value.extend(steps.mean.tolist())
+    elif steps.mean is not None:
+        param.mean_file = str(steps.mean_file)
+    if steps.std is not None:
+        param.std_value.extend(steps.std.tolist())
 
 
 class Feeding:
@@ -218,20 +251,13 @@ class Feeding:
     def write_into(self, layer: LayerParameter) -> None:
         """Set the layer's `transform_param`. What that says of augmentation stays."""
         steps, param = self.steps, layer.transform_param
-        for name in ("scale", "crop_size", "mean_file", "mean_value", "rgb"):
+        for name in ("scale", "crop_size", "mean_file", "mean_value", "std_value", "rgb"):
             param.ClearField(name)
         if self.is_prepared:
             first = self.dataset.read(np.arange(min(len(self.dataset), 32)), self.dataset.shapes[:1])[0]
             steps.refuse_raw_pixels(first, layer.feed_param.source)
         else:
-            if steps.scale != 1 or self.dataset.holds_pixels:
-                param.scale = steps.scale
-            if steps.crop:
-                param.crop_size = steps.crop
-            if steps.mean is not None and steps.mean.ndim == 1:
-                param.mean_value.extend(steps.mean.tolist())
-            elif steps.mean is not None:
-                param.mean_file = str(steps.mean_file)
+            _write_steps(steps, layer, self.dataset.holds_pixels)
             if self.order and len(self.shape) == 3 and self.shape[0] == 3:
                 param.rgb = self.order == "RGB"
         if not param.ListFields():

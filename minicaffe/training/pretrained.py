@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from minicaffe.errors import CaffeError, MissingData, quoted
-from minicaffe.formats.weights import SavedLayer, StoredLayer, write_weights
+from minicaffe.data.preprocessing import Preprocessing
+from minicaffe.errors import CaffeError, quoted
+from minicaffe.formats.document import Document
+from minicaffe.formats.paths import PathLike
+from minicaffe.formats.state_dict import is_state_dict
+from minicaffe.formats.weights import SavedLayer, StoredLayer, read_weights, write_weights
 from minicaffe.log import HEADLINE, logger
 from minicaffe.proto.caffe_pb2 import LayerParameter
 from minicaffe.training.models import BUNDLED
@@ -19,24 +23,19 @@ FILE = "model.safetensors"
 # Of RGB values from 0 to 255. All four models were trained with these.
 MEAN = (123.675, 116.28, 103.53)
 STD = (58.395, 57.12, 57.375)
-# BatchNorm stores decaying sums and their total weight. At this weight they forget as fast as PyTorch's.
-_TOTAL = 10
 
 
 class Pretrained(NamedTuple):
     repository: str
     crop_fraction: float  # of the shorter side, at test time
     first_layer: str
-    classifier: str
 
 
 MODELS = {
-    "resnet18": Pretrained("timm/resnet18.a1_in1k", 0.95, "conv1", "fc"),
-    "resnet50": Pretrained("timm/resnet50.a1_in1k", 0.95, "conv1", "fc"),
-    "mobilenet_v2": Pretrained("timm/mobilenetv2_100.ra_in1k", 0.875, "conv_stem", "classifier"),
-    "mobilenet_v3_small": Pretrained(
-        "timm/mobilenetv3_small_100.lamb_in1k", 0.875, "conv_stem", "classifier"
-    ),
+    "resnet18": Pretrained("timm/resnet18.a1_in1k", 0.95, "conv1"),
+    "resnet50": Pretrained("timm/resnet50.a1_in1k", 0.95, "conv1"),
+    "mobilenet_v2": Pretrained("timm/mobilenetv2_100.ra_in1k", 0.875, "conv_stem"),
+    "mobilenet_v3_small": Pretrained("timm/mobilenetv3_small_100.lamb_in1k", 0.875, "conv_stem"),
 }
 
 
@@ -47,8 +46,26 @@ def model_named(name: str) -> Pretrained:
     return MODELS[name]
 
 
-def class_names() -> tuple[str, ...]:
-    return tuple((BUNDLED / "imagenet_classes.txt").read_text("utf-8").splitlines())
+def preprocessing(name: str) -> Preprocessing:
+    """What the weights of the bundled model `name` were tested with."""
+    return Preprocessing(
+        order="RGB",
+        shape=(3, 224, 224),
+        crop_fraction=model_named(name).crop_fraction,
+        mean=np.array(MEAN, np.float32),
+        std=np.array(STD, np.float32),
+        trained_on="pixels",
+        classes=tuple((BUNDLED / "imagenet_classes.txt").read_text("utf-8").splitlines()),
+    )
+
+
+def applies(net: Document, weights: Iterable[PathLike]) -> bool:
+    """Whether these are timm's weights for a bundled model, however they were fetched."""
+    return net.message.name in MODELS and any(map(is_state_dict, weights))
+
+
+def weights_for(name: str) -> Path:
+    return download(model_named(name).repository)
 
 
 def stored_layers(name: str, file: Path | None = None, bgr: bool = False) -> list[StoredLayer]:
@@ -56,25 +73,14 @@ def stored_layers(name: str, file: Path | None = None, bgr: bool = False) -> lis
 
     They take RGB, less `MEAN`, over `STD`. With `bgr` they take Caffe's usual input: BGR, less `MEAN[::-1]`.
     """
-    model = model_named(name)
-    _require("safetensors")
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
-
-    file = file or download(model.repository)
-    if not file.is_file():
-        raise MissingData(f"there is no file {quoted(file)}")
-    try:
-        tensors = load_file(file)
-    except (SafetensorError, TypeError) as fault:
-        cure = f"download {_address(model.repository)} again"
-        raise CaffeError(f"{quoted(file)} is not a safetensors file of floats: {fault}", help=cure) from None
-    first = f"{model.first_layer}.weight"
-    if first not in tensors:
+    model, file = model_named(name), file or weights_for(name)
+    layers = read_weights(file)
+    first = next((layer.blobs for layer in layers if layer.name == model.first_layer), None)
+    if not first or first[0] is None:
         raise CaffeError(f"{quoted(file)} is not for {name}", help=f"download {_address(model.repository)}")
     if bgr:
-        tensors[first] = (tensors[first] / np.array(STD, np.float32)[:, None, None])[:, ::-1]
-    return _as_layers(tensors)
+        first[0] = (first[0] / np.array(STD, np.float32)[:, None, None])[:, ::-1]
+    return layers
 
 
 def save(layers: list[StoredLayer], name: str, path: Path) -> None:
@@ -88,7 +94,10 @@ def save(layers: list[StoredLayer], name: str, path: Path) -> None:
 
 def download(repository: str) -> Path:
     """The weights' file. Once it is in Hugging Face's cache, the network is not touched."""
-    _require("huggingface_hub")
+    if not importlib.util.find_spec("huggingface_hub"):
+        raise CaffeError(
+            "--pretrained needs the package huggingface_hub", help='pip install "minicaffe[pretrained]"'
+        )
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     if isinstance(cached := try_to_load_from_cache(repository, FILE), str):
@@ -98,31 +107,9 @@ def download(repository: str) -> Path:
         return Path(hf_hub_download(repository, FILE))
     except Exception as fault:  # the hub's errors, and those of whichever HTTP library it uses
         cause = str(fault).strip().partition("\n")[0].partition(". ")[0]
-        cure = f"fetch {_address(repository)} some other way, and add --weights {FILE}"
+        cure = f"fetch {_address(repository)} some other way, and give it as the weights: --weights {FILE}"
         raise CaffeError(f"cannot download {repository}: {cause}", help=cure) from None
 
 
 def _address(repository: str) -> str:
     return f"https://huggingface.co/{repository}/resolve/main/{FILE}"
-
-
-def _require(module: str) -> None:
-    if not importlib.util.find_spec(module):
-        cure = 'pip install "minicaffe[pretrained]"'
-        raise CaffeError(f"--pretrained needs the package {module}", help=cure)
-
-
-def _as_layers(tensors: Mapping[str, np.ndarray]) -> list[StoredLayer]:
-    layers = []
-    for module in (key.removesuffix(".weight") for key in tensors if key.endswith(".weight")):
-        weight, bias, mean, variance = (
-            tensors.get(f"{module}.{part}") for part in ("weight", "bias", "running_mean", "running_var")
-        )
-        if mean is None or variance is None:
-            kind = "InnerProduct" if np.ndim(weight) == 2 else "Convolution"  # type: ignore[arg-type]
-            layers.append(StoredLayer(module, kind, [weight] if bias is None else [weight, bias]))
-        else:
-            total = np.full(1, _TOTAL, np.float32)
-            layers.append(StoredLayer(module, "BatchNorm", [mean * total, variance * total, total]))
-            layers.append(StoredLayer(f"{module}.scale", "Scale", [weight, bias]))
-    return layers

@@ -14,8 +14,9 @@ from minicaffe import log
 from minicaffe.backends.devices import Hardware, choice
 from minicaffe.errors import CaffeError, MissingData, quoted
 from minicaffe.formats import command_lines, snapshots
+from minicaffe.layers.feed import Feed
 from minicaffe.solver import Solver
-from minicaffe.training import nets, outputs, solving, terminal, watchers
+from minicaffe.training import best, nets, outputs, solving, terminal, watchers
 from minicaffe.training.folder import RUNS, RunFolder
 from minicaffe.training.models import file_meant
 from minicaffe.training.options import Options
@@ -44,6 +45,7 @@ def train(request: Request) -> None:
 class _Run:
     def __init__(self, request: Request, stack: ExitStack) -> None:
         self.request, self.stack = request, stack
+        self.watched: str | None = None  # the test output by which the best weights are chosen
         given = request.file and file_meant(request.file)
         self.earlier = self._earlier_run(given)
         self.file = given or self._resumed_file()
@@ -100,17 +102,21 @@ class _Run:
             folder, solver = self._set_up()
         self.stack.enter_context(log.copied_to(folder.file("train.log"), backlog))
         latest = watchers.Latest()
+        keeper = best.Best(folder, solver, self.watched) if self.watched else None
+        if not keeper:
+            folder.save_best(None)
         began, first = time.monotonic(), solver.iter
         with ExitStack() as watching:
             self._announce(folder, solver)
-            for watcher in (latest, *self._watchers(folder, solver)):
+            for watcher in (latest, *filter(None, [keeper]), *self._watchers(folder, solver)):
                 solver.observers.append(watching.enter_context(closing(watcher)))
             try:
                 solving.solve(solver, self.request.sigint, self.request.sighup, test_at_end=True)
             except CaffeError as error:
                 log.logger.error("%s", error, extra=log.FILE_ONLY)  # the command prints it in its own way
                 raise
-        self._conclude(folder, solver, latest, f"{solver.iter - first:,} iterations in {_duration(began)}")
+        work = f"{solver.iter - first:,} iterations in {_duration(began)}"
+        self._conclude(folder, solver, latest, keeper, work)
 
     def _follow(self) -> None:
         """The part of a rank other than 0, which writes nothing."""
@@ -130,6 +136,9 @@ class _Run:
                 self.stack.callback(folder.lock().release)
             state = self._state(prefix)
             solver = solving.build(plan.solver, plan.net, state)
+            self.watched = best.watched_output(solver)
+            if not state:
+                _check_pictures(solver)
             saving = snapshots.Snapshots(prefix)
             self.stack.callback(saving.unlock)
             saving.prepare()
@@ -194,23 +203,43 @@ class _Run:
         if terminal.is_watched():
             yield terminal.ProgressBar(solver.iter, solver.param.max_iter)
 
-    def _conclude(self, folder: RunFolder, solver: Solver, latest: watchers.Latest, work: str) -> None:
+    def _conclude(
+        self, folder: RunFolder, solver: Solver, latest: watchers.Latest, keeper: best.Best | None, work: str
+    ) -> None:
         if not solver.stopped_early:
             log.logger.info("Optimization Done.")
         say(f"Ran {work}. The log, metrics, deploy net, and the solver and net that ran are in {folder.path}")
         if solver.last_snapshot:
             say(f"Weights: {solver.last_snapshot[0]}")
-        if solver.stopped_early:
+        if keeper and keeper.out_of_patience:
+            say(f"Stopped early, since {solver.param.patience} tests in a row were no better.")
+        elif solver.stopped_early:
             say(f"Stopped at iteration {solver.iter}. To go on: {self._resume_command(folder)}")
         elif latest.tested_at == solver.iter:
             scores = {name: value for name, value in latest.values.items() if name.startswith("test")}
             name = terminal.accuracy_among(scores) or next(reversed(scores), None)
             if name:
                 say(f"Final {name}: {scores[name]:.4g}")
+        if keeper and (record := keeper.record).weights:
+            where = f"at iteration {record.iteration:,}, kept as {folder.path / record.weights}"
+            say(f"Best test {record.output}: {record.score:.4g}, {where}")
 
     def _resume_command(self, folder: RunFolder) -> str:
         return command_lines.join(
             ["minicaffe", "train", "--resume", str(folder.path), *self.request.hardware.flags()]
+        )
+
+
+def _check_pictures(solver: Solver) -> None:
+    """Now, and not hours into the run."""
+    layers = (node.layer for net in (solver.net, *solver.test_nets) for node in net.graph.nodes)
+    faults = [fault for layer in layers if isinstance(layer, Feed) for fault in layer.unreadable()]
+    if len(faults) == 1:
+        raise faults[0]
+    if faults:
+        lines = [f"  {fault.message}" for fault in faults[:20]] + ["  ..."] * (len(faults) > 20)
+        raise CaffeError(
+            "\n".join([f"{len(faults):,} images cannot be read:", *lines]), help="mend or remove them"
         )
 
 

@@ -97,3 +97,8 @@ def test_the_deploy_net_drops_side_losses_and_what_only_labels_need():
     deploy = deploy_net("net", layers, {"data": (1, 6)})
     assert [layer.name for layer in deploy.layer] == ["input", "fc1", "relu1", "drop1", "fc2", "prob"]
     assert list(deploy.layer[0].top) == ["data"]
+
+
+def test_a_deploy_net_that_was_given_a_loss_still_gets_fillers():
+    layers = completed((INPUT + HIDDEN + HEAD).replace('weight_filler { type: "xavier" }', ""))
+    assert layers[2].inner_product_param.weight_filler.type == "msra"

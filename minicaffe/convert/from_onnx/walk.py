@@ -14,6 +14,7 @@ from minicaffe.convert.builder import FROZEN
 from minicaffe.convert.draft import Converted, Draft, Step, Value
 from minicaffe.convert.from_onnx import arithmetic, layers, tensors  # noqa: F401 (they register the operators)
 from minicaffe.convert.from_onnx.call import OPERATORS, Call, Operand, Scope, Tensor
+from minicaffe.convert.stock import listed
 from minicaffe.errors import CaffeError, printable, quoted
 
 _OWN_DOMAINS = ("", "ai.onnx")
@@ -47,12 +48,8 @@ class Walk:
             if step.spec.type == "Erf":
                 self._refuse("Erf, outside a GELU", step.spec.name)
         if self.refusals:
-            lines = [
-                f"  {what} ({quoted(nodes[0])}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)})"
-                for what, nodes in self.refusals.items()
-            ]
             cure = "end the model before them with --outputs, and do their work outside the net"
-            raise CaffeError("\n".join(["these operators have no Caffe form:", *lines]), help=cure)
+            raise CaffeError(listed("these operators have no Caffe form", self.refusals), help=cure)
         return Converted.of(printable(name), steps, outputs)
 
     def _visit(self, graph: onnx.GraphProto) -> None:
@@ -110,7 +107,7 @@ class Walk:
         if call.steps:
             tops = [x.value for x in results if isinstance(x, Tensor)]
             main = next(filter(_is_trained, call.steps), call.steps[-1])
-            self.draft.adopt(call.steps, _name(node), tops, main, invented=True)
+            self.draft.adopt(call.steps, _name(node), tops, main, invented=_name(node) not in node.output)
         return results
 
     def _refuse(self, what: str, node: str) -> None:
@@ -145,7 +142,8 @@ def _name(node: onnx.NodeProto) -> str:
     if len(node.input) > 1 and node.input[1].endswith(".weight"):
         return printable(node.input[1].removesuffix(".weight"))
     name = (node.name or node.output[0]).partition(";")[0].strip("/").removeprefix("node_")
-    return printable(re.sub(r"/\w+#\d+$", "", name) if "#" in name else name)
+    # minicaffe's own are LAYER/Operator#number.
+    return printable(re.sub(r"(/(Conv\w*|Gemm|BatchNormalization|PRelu))?#\d+$", "", name))
 
 
 def _reads(node: onnx.NodeProto) -> Iterable[str]:

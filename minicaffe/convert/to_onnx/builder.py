@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from minicaffe.layers.exporting import Builder, Value
 
@@ -20,7 +20,7 @@ class GraphBuilder(Builder):
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[TensorProto] = []
+        self.constants: dict[str, np.ndarray] = {}
         self.scope = ""
         self.bottom_shapes = []
         self._serial = itertools.count()
@@ -33,7 +33,7 @@ class GraphBuilder(Builder):
             return thing
         array, result = np.asarray(thing), self.fresh("constant")
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
-        self.constants.append(numpy_helper.from_array(array, result.name))
+        self.constants[result.name] = array
         return result
 
     def ops(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list[Value]:

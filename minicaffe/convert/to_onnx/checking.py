@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.convert.comparing import TOLERANCE, Arrays, difference, fill, sample
+from minicaffe.convert.comparing import TOLERANCE, Arrays, difference, fill, forward, sample
 from minicaffe.convert.runtime import run
 from minicaffe.convert.to_onnx.builder import describe
 from minicaffe.convert.to_onnx.model import Exported
 from minicaffe.errors import CaffeError, quoted, shape_text
 from minicaffe.graph import Graph, Node
 from minicaffe.net import Net
+
+HALF_TOLERANCE = 0.05
 
 
 class Agreement(NamedTuple):
@@ -32,17 +34,35 @@ def verify(net: Net, exported: Exported, trials: list[dict[str, Shape]]) -> list
     """
     samples = [sample(net.graph, shapes) for shapes in trials]
     errors = []
-    for inputs, found in zip(samples, run(exported.model, samples)):
+    for inputs, found in zip(samples, run(exported.model, samples, exported.external)):
         fill(net, inputs)
         wanted = net.forward(exported.outputs)
         errors.append(max(difference(found[name], wanted[blob]) for blob, name in exported.outputs.items()))
     outputs = exported.model.graph.output  # extended for a while, since a copy would double the weights
     hidden = {name for tops in exported.tops for name in tops} - {*trials[0], *exported.outputs.values()}
     outputs.extend(describe(name, None) for name in hidden)
-    opened = run(exported.model, samples)
+    opened = run(exported.model, samples, exported.external)
     layers = [_by_layer(net, exported, inputs | next(opened)) for inputs in samples]
     del outputs[len(exported.outputs) :]
     return list(map(Agreement, trials, errors, layers))
+
+
+def verify_half(net: Net, exported: Exported, full: Agreement, spread: float) -> Agreement:
+    """Compare the outputs of a float16 model, on inputs of that deviation. `full` is for float32."""
+    inputs = {name: values * np.float32(spread) for name, values in sample(net.graph, full.shapes).items()}
+    found, wanted = next(run(exported.model, [inputs], exported.external)), forward(net, inputs, net.blobs)
+    cure = "minicaffe optimize may help; or leave out --half, or add --no-check"
+    for name, values in wanted.items():  # on a CPU the runtime computes in float32, and would not show this
+        if (largest := np.abs(values).max(initial=0)) > np.finfo(np.float16).max:
+            raise CaffeError(
+                f"the blob {quoted(name)} reaches {largest:.3g}, which overflows in float16", help=cure
+            )
+    error = max(difference(found[name], wanted[blob]) for blob, name in exported.outputs.items())
+    layers = [node.layer for node in net.graph.nodes]
+    picks = any(x.sized_by_values or x.is_random or x.spec.type == "ArgMax" for x in layers)
+    if not (error < HALF_TOLERANCE or picks):
+        raise CaffeError(f"in float16 the outputs differ by {error:.3g}", help=cure)
+    return full._replace(outputs=error)
 
 
 def _by_layer(net: Net, exported: Exported, values: Arrays) -> float:

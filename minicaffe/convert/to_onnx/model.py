@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 
 import onnx
 from onnx import helper
 
+from minicaffe.convert.comparing import Arrays
 from minicaffe.convert.to_onnx.builder import OPSET, GraphBuilder, describe
 from minicaffe.convert.to_onnx.sizes import Sizes
+from minicaffe.convert.to_onnx.storing import attach
 from minicaffe.errors import CaffeError
 from minicaffe.layers.exporting import Value
 from minicaffe.net import Net
@@ -19,6 +22,9 @@ class Exported:
     model: onnx.ModelProto
     outputs: dict[str, str]  # the model's name for each of the net's
     tops: list[list[str]]  # the model's names for each layer's tops
+    external: Arrays  # the constants that are too large to be in the model
+    bare: onnx.ModelProto  # the model without any constants
+    constants: Arrays
 
 
 def build(net: Net, sizes: Sizes) -> Exported:
@@ -29,7 +35,7 @@ def build(net: Net, sizes: Sizes) -> Exported:
         raise CaffeError(
             "the net needs an input and an output to be exported", help="give its deploy prototxt"
         )
-    net._parameters.require_loaded()
+    net.require_weights()
     blobs = {name: Value(b, name) for name in graph.inputs}
     tops = []
     for node, layer in zip(graph.nodes, net.layers):
@@ -62,9 +68,9 @@ def build(net: Net, sizes: Sizes) -> Exported:
         graph.name or "net",
         [describe(name, sizes.declared(name)) for name in graph.inputs],
         [describe(name, sizes.declared(blob)) for blob, name in outputs.items()],
-        b.constants,
     )
-    model = helper.make_model_gen_version(
+    bare = helper.make_model_gen_version(
         body, producer_name="minicaffe", opset_imports=[helper.make_opsetid("", OPSET)]
     )
-    return Exported(model, outputs, [[names.get(name, name) for name in layer] for layer in tops])
+    model, tops = copy.deepcopy(bare), [[names.get(name, name) for name in layer] for layer in tops]
+    return Exported(model, outputs, tops, attach(model, b.constants), bare, b.constants)
