@@ -117,7 +117,12 @@ def _affine(step: Step) -> Affine | None:
 
 def _fold_into(step: Step, gain: np.ndarray, shift: np.ndarray) -> bool:
     spec, rank = step.spec, len(step.tops[0].shape)
-    if len(step.tops) != 1 or len(step.bottoms) != 1 or any(stock.foreign_fields(spec)):
+    if (
+        len(step.tops) != 1
+        or len(step.bottoms) != 1
+        or any(stock.foreign_fields(spec))
+        or stock.is_variant(spec)
+    ):
         return False
     weights = step.arrays[0] if step.arrays else np.empty(0)
     if spec.type in _CONVOLUTIONS and spec.convolution_param.axis % rank == 1:

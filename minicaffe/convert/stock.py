@@ -16,8 +16,9 @@ from minicaffe.convert.draft import Converted, Step, Value
 from minicaffe.convert.rewriting import Rewriting
 from minicaffe.errors import CaffeError, printable, quoted
 from minicaffe.layers.base import Context
+from minicaffe.layers.forks.vendor_batch_norm import FiveBlobs
 from minicaffe.layers.modern_activations import TAIL_SCALE, TAIL_TERMS
-from minicaffe.layers.registry import layer_class
+from minicaffe.layers.registry import described_class, known_class
 from minicaffe.proto.caffe_pb2 import TEST, LayerParameter, PoolingParameter
 
 TYPES = frozenset(
@@ -110,9 +111,9 @@ def rewrite(rewriting: Rewriting) -> None:
     rewriting.prune()
     rewriting.apply(_stock_form)
     left: dict[str, list[str]] = {}
-    for spec in (step.spec for step in rewriting.steps):
-        if fault := _fault(spec):
-            left.setdefault(fault, []).append(spec.name)
+    for step in rewriting.steps:
+        if fault := _fault(step):
+            left.setdefault(fault, []).append(step.spec.name)
     if left:
         cure = "end the net before them with --outputs, and do their work outside it"
         raise CaffeError(listed("these layers have no exact form in Caffe 1.0", left), help=cure)
@@ -126,14 +127,27 @@ def listed(heading: str, faults: dict[str, list[str]]) -> str:
     )
 
 
-def _fault(spec: LayerParameter) -> str:
+def is_variant(spec: LayerParameter) -> bool:
+    """Whether it has a fork's meaning, and not the usual one of its type."""
+    return described_class(spec) is not known_class(spec.type)
+
+
+def _fault(step: Step) -> str:
+    spec = step.spec
     if spec.type not in TYPES:
         return printable(spec.type)
-    return f"{spec.type} with {fields}" if (fields := ", ".join(foreign_fields(spec))) else ""
+    if fields := ", ".join(foreign_fields(spec)):
+        return f"{spec.type} with {fields}"
+    if spec.type == "Pooling" and len(step.bottoms[0].shape) != 4:
+        return "Pooling over three axes"
+    window = (getattr(spec.pooling_param, name) for name in ("kernel_size", "stride", "pad"))
+    return f"a fork's {spec.type}" if is_variant(spec) or any(np.size(sizes) > 1 for sizes in window) else ""
 
 
 def _stock_form(b: Builder, step: Step) -> Sequence[Value] | None:
-    if not _fault(step.spec) or step.spec.type not in _FORMS or len(step.tops) != 1:
+    if not _fault(step) or step.spec.type not in _FORMS or len(step.tops) != 1:
+        return None
+    if is_variant(step.spec) and step.spec.type != "BatchNorm":
         return None
     top = _FORMS[step.spec.type](b, step, *step.bottoms)
     return None if top is None else [top]
@@ -150,7 +164,7 @@ def _form(*types: str) -> Callable[[Form], Form]:
 def layer_of(step: Step) -> Any:
     """The layer, for the settings that it has worked out."""
     spec = step.spec
-    return layer_class(spec.type)(spec, Context(spec.phase if spec.HasField("phase") else TEST, static=True))
+    return described_class(spec)(spec, Context(spec.phase if spec.HasField("phase") else TEST, static=True))
 
 
 # Activations
@@ -234,6 +248,10 @@ def normalisation(step: Step) -> tuple[np.ndarray, np.ndarray] | None:
     layer, blobs = layer_of(step), [array.astype(float).ravel() for array in step.arrays]
     if step.spec.type == "BN" and not layer.uses_batch:
         scale, shift, mean, variance = (*blobs, 0, 1 - layer.eps)[:4]
+    elif isinstance(layer, FiveBlobs) and layer.frozen:
+        scale, shift, mean, variance = (
+            blobs[layer.order.index(x)] for x in ("scale", "bias", "mean", "variance")
+        )
     elif step.spec.type == "BatchNorm" and len(blobs) == 3 and layer.frozen:
         factor = 1 / blobs[2] if blobs[2].item() else 0
         scale, shift, mean, variance = 1, 0, blobs[0] * factor, blobs[1] * factor
@@ -265,12 +283,13 @@ def axpy(b: Builder, step: Step, a: Value, x: Value, y: Value) -> Value:
 @_form("Pooling")
 def pooling(b: Builder, step: Step, x: Value) -> Value | None:
     settings, layer = step.spec.pooling_param, layer_of(step)
-    if not {"round_mode", "ceil_mode"}.issuperset(foreign_fields(step.spec)):
+    if not {"round_mode", "ceil_mode"}.issuperset(foreign_fields(step.spec)) or len(x.shape) != 4:
         return None
     method, counts = PoolingParameter.PoolMethod.Name(settings.pool), step.tops[0].shape[2:]
     if settings.global_pooling:
         return b.reduce(x, (2, 3), method)
-    return windows.pool(b, x, method, layer.kernel, layer.stride, layer.pad, counts, can_floor=False)
+    kernel, stride, pad, _ = layer.window(x.shape)
+    return windows.pool(b, x, method, kernel, stride, pad, counts, can_floor=False)
 
 
 @_form("Upsample")

@@ -29,6 +29,8 @@ FORKS = [
     ("DepthwiseConvolution", "convolution_param { num_output: 8 group: 4 kernel_size: 3 stride: 2 }"),
     ("BN", "bn_param { bn_mode: INFERENCE }"),
     ("BN", "bn_param { eps: 0.1 }"),
+    ("BatchNorm", "batch_norm_param { scale_bias: true }"),
+    ("Pooling", "pooling_param { kernel_size: [3, 2] stride: [1, 2] }"),
     ("Normalize", "norm_param { across_spatial: false channel_shared: false }"),
     ("Normalize", ""),
     ("Axpy", "", [(2, 4, 1, 1), X, X]),

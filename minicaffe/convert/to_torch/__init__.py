@@ -15,7 +15,7 @@ from minicaffe.convert import comparing
 from minicaffe.convert.comparing import Arrays
 from minicaffe.convert.draft import Step
 from minicaffe.convert.rewriting import Rewriting
-from minicaffe.convert.stock import foreign_fields, listed
+from minicaffe.convert.stock import foreign_fields, is_variant, listed
 from minicaffe.convert.to_torch.layers import RULES, UNDERSTOOD
 from minicaffe.convert.to_torch.source import Source
 from minicaffe.data.preprocessing import Preprocessing
@@ -122,7 +122,7 @@ def _write(source: Source, step: Step) -> str | None:
     """Add a layer's line, or give what is wrong."""
     spec, expression = step.spec, None
     unknown = [name for name in foreign_fields(spec) if name not in UNDERSTOOD]
-    if spec.type in RULES and not unknown:
+    if spec.type in RULES and not unknown and (spec.type == "BatchNorm" or not is_variant(spec)):
         expression = RULES[spec.type](source, step, *(source.variables[value] for value in step.bottoms))
     tops = ", ".join(source.variable(value, step) for value in step.tops)
     if expression is None:

@@ -20,7 +20,7 @@ RULES: dict[str, Rule] = {}
 UNDERSTOOD = (
     "round_mode", "ceil_mode", "scale_train", "sample_weights_test", "update_global_stats",
     "clip_param", "swish_param", "permute_param", "norm_param", "interp_param", "upsample_param", "bn_param",
-    "shuffle_channel_param", "relu6_param", "crop_center_param",
+    "shuffle_channel_param", "relu6_param", "crop_center_param", "scale_bias", "scale_filler", "bias_filler",
 )  # fmt: skip
 _FUNCTIONS = {"Sigmoid": "torch.sigmoid", "TanH": "torch.tanh", "AbsVal": "torch.abs", "BNLL": "F.softplus"}
 _FUNCTIONS |= {"HardSigmoid": "F.hardsigmoid", "HardSwish": "F.hardswish", "GELU": "F.gelu", "Mish": "F.mish"}
@@ -121,7 +121,7 @@ def prelu(source: Source, step: Step, x: str) -> str:
 @rule("BatchNorm")
 def batch_norm(source: Source, step: Step, x: str) -> str | None:
     if len(step.arrays) != 3 or not 2 <= _rank(step) <= 5:
-        return None
+        return bn(source, step, x)
     (means, variances, total), settings = step.arrays, step.spec.batch_norm_param
     momentum = round(1 - settings.moving_average_fraction, 6)
     stored = layer_of(step).frozen
@@ -198,16 +198,16 @@ def pooling(source: Source, step: Step, x: str) -> str | None:
     is_max, has_mask = settings.pool == PoolingParameter.MAX, len(step.tops) > 1
     if settings.global_pooling:
         return None if has_mask else f"{x}.{'amax' if is_max else 'mean'}((2, 3), keepdim=True)"
-    pad = layer.pad
-    if any(2 * p > k for p, k in zip(pad, layer.kernel)):  # more than PyTorch's pooling takes
+    kernel, stride, pad, _ = own = layer.window(step.bottoms[0].shape)
+    if any(2 * p > k for p, k in zip(pad, kernel)):  # more than PyTorch's pooling takes
         if has_mask:
             return None
         x, pad = (
             call("F.pad", x, (pad[1], pad[1], pad[0], pad[0]), value=(number(-math.inf) if is_max else 0, 0)),
             0,
         )
-    rounds_up = layer.round_up and max(layer.stride) > 1
-    window = sizes(layer.kernel), sizes(layer.stride)
+    rounds_up = layer.round_up and max(stride) > 1
+    window = sizes(kernel), sizes(stride)
     options = {
         "padding": (sizes(pad), 0),
         "ceil_mode": (rounds_up, False),
@@ -216,7 +216,7 @@ def pooling(source: Source, step: Step, x: str) -> str | None:
     text = call("F.max_pool2d" if is_max else "F.avg_pool2d", x, *window, **options)
     return (
         text
-        if pad == layer.pad
+        if pad == own.pad
         else text + _slices({2: (0, step.tops[0].shape[2]), 3: (0, step.tops[0].shape[3])})
     )
 
