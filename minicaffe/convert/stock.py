@@ -85,6 +85,7 @@ TYPES = frozenset(
     ]
 )
 _LATER_FIELDS = ("round_mode", "clip_param", "swish_param")  # BVLC's, but from after the release
+POOLING_FIELDS = ("round_mode", "ceil_mode", "kernel_shape", "stride_shape", "pad_shape")
 
 Form = Callable[..., Value | None]  # takes the builder, the step and its bottoms
 _FORMS: dict[str, Form] = {}
@@ -140,8 +141,7 @@ def _fault(step: Step) -> str:
         return f"{spec.type} with {fields}"
     if spec.type == "Pooling" and len(step.bottoms[0].shape) != 4:
         return "Pooling over three axes"
-    window = (getattr(spec.pooling_param, name) for name in ("kernel_size", "stride", "pad"))
-    return f"a fork's {spec.type}" if is_variant(spec) or any(np.size(sizes) > 1 for sizes in window) else ""
+    return f"a fork's {spec.type}" if is_variant(spec) else ""
 
 
 def _stock_form(b: Builder, step: Step) -> Sequence[Value] | None:
@@ -283,7 +283,7 @@ def axpy(b: Builder, step: Step, a: Value, x: Value, y: Value) -> Value:
 @_form("Pooling")
 def pooling(b: Builder, step: Step, x: Value) -> Value | None:
     settings, layer = step.spec.pooling_param, layer_of(step)
-    if not {"round_mode", "ceil_mode"}.issuperset(foreign_fields(step.spec)) or len(x.shape) != 4:
+    if not set(POOLING_FIELDS).issuperset(foreign_fields(step.spec)) or len(x.shape) != 4:
         return None
     method, counts = PoolingParameter.PoolMethod.Name(settings.pool), step.tops[0].shape[2:]
     if settings.global_pooling:

@@ -18,7 +18,7 @@ from minicaffe.training.completion import Completed
 from minicaffe.training.options import AUGMENTATIONS, BACKBONE, Options
 
 # For a fine-tuned classifier that came without a loss.
-DEFAULT_AUGMENTATION = ["flip", "crop"]
+DEFAULT_AUGMENTATION = ["flip"]
 DEFAULT_SMOOTHING = 0.1
 IMBALANCE = 3  # the ratio of the largest class to the smallest that is reported
 

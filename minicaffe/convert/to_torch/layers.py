@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from minicaffe.convert.draft import Step
-from minicaffe.convert.stock import layer_of, normalisation
+from minicaffe.convert.stock import POOLING_FIELDS, layer_of, normalisation
 from minicaffe.convert.to_torch.source import Source, call, number, sizes
 from minicaffe.proto.caffe_pb2 import EltwiseParameter, LRNParameter, PoolingParameter, ReductionParameter
 
@@ -18,7 +18,7 @@ Rule = Callable[..., str | None]
 RULES: dict[str, Rule] = {}
 # The fields from outside Caffe 1.0 that the rules take account of.
 UNDERSTOOD = (
-    "round_mode", "ceil_mode", "scale_train", "sample_weights_test", "update_global_stats",
+    *POOLING_FIELDS, "scale_train", "sample_weights_test", "update_global_stats",
     "clip_param", "swish_param", "permute_param", "norm_param", "interp_param", "upsample_param", "bn_param",
     "shuffle_channel_param", "relu6_param", "crop_center_param", "scale_bias", "scale_filler", "bias_filler",
 )  # fmt: skip
