@@ -182,6 +182,9 @@ class Data(Transformed):
     def database(self) -> Database:
         return open_database(self.source())
 
+    def item_count(self) -> int:
+        return len(self.database)
+
     def item_shapes(self) -> list[Shape]:
         items, _ = datums.unpack([self.database.first()[1]], self.transform.decoded_channels)
         return [self.transform.shape(items[0].shape), ()]
@@ -221,6 +224,13 @@ class ImageData(Transformed):
     @cached_property
     def order(self) -> Order:
         return Order(len(self.listing), self.param.shuffle, self.context.seed)
+
+    def item_count(self) -> int:
+        return len(self.listing)
+
+    @property
+    def has_random_order(self) -> bool:
+        return bool(self.param.shuffle or self.param.rand_skip > 1)
 
     def load(self, index: int) -> np.ndarray:
         image = self.listing.load(self.listing.entries[index], self.channels)

@@ -123,6 +123,13 @@ class Feed(Transformed):
         parts = np.array_split(self.numbers, len(self.numbers) // 1024 + 1)
         return [error for part in parts for error in parallel_map(attempt, part.tolist()) if error]
 
+    def item_count(self) -> int:
+        return len(self.dataset if self.chosen is None else self.chosen)
+
+    @property
+    def has_random_order(self) -> bool:
+        return bool(self.param.shuffle or self.param.balanced)
+
     def item_shapes(self) -> list[Shape]:
         self.framer  # noqa: B018 (for its checks)
         return [self.transform.shape(self.columns[0]), *self.columns[1:]]

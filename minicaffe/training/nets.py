@@ -11,9 +11,10 @@ from typing import Any
 from minicaffe.errors import CaffeError, MissingData
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import resolve
-from minicaffe.graph import Graph, Node
+from minicaffe.graph import Graph
 from minicaffe.graph.wiring import is_included
 from minicaffe.inspection.summary import summarize, totals
+from minicaffe.layers.base import Source
 from minicaffe.layers.registry import layer_class, layer_type_list
 from minicaffe.proto.caffe_pb2 import LayerParameter, NetState
 
@@ -54,22 +55,10 @@ def intake(graph: Graph) -> tuple[int, int | None]:
     """The net's batch size, and how many items its data has, if that can be known."""
     for node in graph.nodes:
         if is_source(node.spec) and node.top_shapes and node.top_shapes[0]:
-            return max(node.top_shapes[0][0], 1), _items_in(node)
+            return max(node.top_shapes[0][0], 1), node.layer.item_count() if isinstance(
+                node.layer, Source
+            ) else None
     return 64, None
-
-
-def _items_in(source: Node) -> int | None:
-    layer: Any = source.layer
-    match source.type:
-        case "Data":
-            return len(layer.database)
-        case "ImageData":
-            return len(layer.listing)
-        case "HDF5Data":
-            return int(layer.counts.sum())
-        case "Feed":
-            return len(layer.dataset if layer.chosen is None else layer.chosen)
-    return None
 
 
 def step_flops(graph: Graph) -> int:

@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import sketch
+from stores import pixels, raw_records, write_database, write_image
 
 from minicaffe import CaffeError
 
@@ -46,6 +47,15 @@ LOSS = "loss EuclideanLoss a,b > loss"
 def test_sources_of_different_lengths_are_refused(rest, items):
     with pytest.raises(CaffeError, match=f'layer "b": it has {items} items, and layer "a" has 13'):
         sketch.net(source("a", 13) + source("b", items) + rest)
+
+
+def test_databases_and_lists_are_counted_too():
+    write_database("db", raw_records(pixels(5, 1, 2, 2)))
+    Path("list").write_text(f"{write_image(Path('a.png'), pixels(3, 2, 2))} 0\n" * 7)
+    layers = """a Data > a data_param { source: "db" batch_size: 2 }
+        b ImageData > b image_data_param { source: "list" batch_size: 2 is_color: false }"""
+    with pytest.raises(CaffeError, match='it has 7 items, and layer "a" has 5'):
+        sketch.net(f"{layers}\n{LOSS}")
 
 
 def test_a_shuffled_source_cannot_be_paired():

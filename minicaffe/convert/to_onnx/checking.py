@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +17,7 @@ from minicaffe.convert.to_onnx.builder import describe
 from minicaffe.convert.to_onnx.model import Exported
 from minicaffe.errors import CaffeError, quoted, shape_text
 from minicaffe.graph import Graph, Node
+from minicaffe.layers.base import Family
 from minicaffe.net import Net
 
 HALF_TOLERANCE = 0.05
@@ -68,21 +73,60 @@ def verify_half(net: Net, exported: Exported, full: Agreement, spread: float) ->
 def _by_layer(net: Net, exported: Exported, values: Arrays) -> float:
     blobs: Arrays = {}
     worst = 0.0
-    for index, (node, names) in enumerate(zip(net.graph.nodes, exported.tops)):
+    for node, names in zip(net.graph.nodes, exported.tops):
         tops = {top: values[name] for top, name in zip(node.tops, names)}
         if node.type not in ("Input", "Split"):
-            fill(net, {name: blobs[name] for name in node.bottoms})
-            net._forward(index, index)
+            bottoms = {name: blobs[name] for name in node.bottoms}
+            wanted, sizes = (
+                _run_layer(net, node, bottoms),
+                functools.partial(_usual_sizes, net, node, bottoms),
+            )
             for top, found in tops.items():
-                worst = max(worst, _check(net.graph, node, top, found, net.blobs[top].data))
+                worst = max(worst, _check(net.graph, node, top, found, wanted[top], sizes))
         blobs |= tops
     return worst
 
 
-def _check(graph: Graph, node: Node, top: str, found: np.ndarray, wanted: np.ndarray) -> float:
+def _run_layer(net: Net, node: Node, bottoms: Arrays) -> Arrays:
+    fill(net, bottoms)
+    net._forward(node.index, node.index)
+    return {top: net.blobs[top].data.copy() for top in node.tops}
+
+
+def _usual_sizes(net: Net, node: Node, bottoms: Arrays) -> dict[str, float]:
+    """How large the layer's tops are for random values of its first bottom's size.
+
+    Rounding errors are on that scale, even where these values happen to cancel or saturate.
+    """
+    for name, values in list(bottoms.items())[:1]:
+        size = _size(values)
+        if node.layer.family == Family.NORMALIZATION:  # a mean is subtracted, and what is left is magnified
+            return dict.fromkeys(node.tops, size)
+        with contextlib.suppress(CaffeError):  # they may have to be indices
+            noise = size * np.random.default_rng(0).standard_normal(values.shape)
+            return {top: _size(x) for top, x in _run_layer(net, node, bottoms | {name: noise}).items()}
+    return {}
+
+
+def _size(values: np.ndarray) -> float:
+    """The root of the mean square, or 0 if that is not finite."""
+    size = math.sqrt(np.square(values, dtype=float).sum() / max(values.size, 1))
+    return size if math.isfinite(size) else 0.0
+
+
+def _check(
+    graph: Graph,
+    node: Node,
+    top: str,
+    found: np.ndarray,
+    wanted: np.ndarray,
+    sizes: Callable[[], dict[str, float]],
+) -> float:
     if node.layer.is_random and found.shape == wanted.shape:  # the two draw different masks
         found, wanted = found * (wanted != 0), wanted * (found != 0)
     error = difference(found, wanted)
+    if TOLERANCE <= error < math.inf and (size := sizes().get(top)):
+        error = min(error, _size(found - wanted) / size or error)
     if error < TOLERANCE:
         return error
     fault = f"differs by {error:.3g}"
