@@ -138,10 +138,17 @@ def _recolour(blues: Any, greens: Any, reds: Any, saturation: Any, hue: Any) -> 
         reds[index] = np.int32(_level(h, 5, value, chroma))
 
 
-def recoloured(image: np.ndarray, saturation: float, hue: float) -> np.ndarray:
-    """Scale the saturation of BGR bytes and add to their hue, in OpenCV's HSV of bytes, where hue runs to
-    180.
-    """
-    planes = np.array(image, order="C")
+def recolour(planes: np.ndarray, saturation: float, hue: float) -> None:
+    """Scale the saturation of contiguous BGR bytes and add to their hue, which runs to 180 as in OpenCV."""
     _recolour(*planes.reshape(3, -1), np.float32(saturation), np.float32(hue))
-    return planes
+
+
+@kernel
+def _brighten(values: Any, shift: Any, gain: Any) -> None:
+    for index in range(len(values)):
+        values[index] = np.int32(_byte(_byte(np.float32(values[index]) + shift) * gain))
+
+
+def brighten(planes: np.ndarray, shift: float, gain: float) -> None:
+    """Add `shift` to contiguous bytes, and then multiply them by `gain`."""
+    _brighten(planes.reshape(-1), np.float32(shift), np.float32(gain))

@@ -15,6 +15,27 @@ from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import PriorBoxParameter
 
 
+def prior_count(
+    layer: Layer, offsets: Shape, scores: Shape, priors: Shape, locations: int, classes: int
+) -> int:
+    """Checks the first three bottoms of SSD's loss and of its output."""
+    count, spare = divmod(math.prod(priors[2:]), 4)
+    if spare or priors[1:2] != (2,) or not priors[0]:
+        raise wrong_shape(layer, 2, priors, "be 1 x 2 x 4K, as PriorBox gives it")
+    need_axes(layer, 0, offsets, 1)
+    for index, shape, each in (0, offsets, 4 * locations), (1, scores, classes):
+        if shape[:1] != offsets[:1] or math.prod(shape[1:]) != count * each:
+            wanted = f"be {offsets[0]}x{count * each}: {each} values for each of the {count} priors"
+            raise wrong_shape(
+                layer,
+                index,
+                shape,
+                wanted,
+                "check num_classes and the PriorBox layers; FaceBoxes and TextBoxes need --fork",
+            )
+    return count
+
+
 @register("DetectionOutput")
 class DetectionOutput(Layer):
     """Moves the priors by the predicted offsets, and keeps the best boxes that do not overlap. From SSD.
@@ -52,20 +73,7 @@ class DetectionOutput(Layer):
                 )
 
     def shapes(self, offsets: Shape, scores: Shape, priors: Shape, image: Shape | None = None) -> Shape:
-        count, spare = divmod(math.prod(priors[2:]), 4)
-        if spare or priors[1:2] != (2,) or not priors[0]:
-            raise wrong_shape(self, 2, priors, "be 1 x 2 x 4K, as PriorBox gives it")
-        need_axes(self, 0, offsets, 1)
-        for index, shape, each in (0, offsets, 4 * self.locations), (1, scores, self.classes):
-            if shape[:1] != offsets[:1] or math.prod(shape[1:]) != count * each:
-                wanted = f"be {offsets[0]}x{count * each}: {each} values for each of the {count} priors"
-                raise wrong_shape(
-                    self,
-                    index,
-                    shape,
-                    wanted,
-                    "check num_classes and the PriorBox layers; FaceBoxes and TextBoxes need --fork",
-                )
+        count = prior_count(self, offsets, scores, priors, self.locations, self.classes)
         if image is not None:
             need_images(self, 3, image)
         foreground = self.classes - (0 <= self.settings.background_label_id < self.classes)
@@ -112,11 +120,7 @@ class DetectionOutput(Layer):
 
     def decode(self, offsets: np.ndarray, priors: np.ndarray, variances: np.ndarray) -> np.ndarray:
         deltas = offsets if self.settings.variance_encoded_in_target else offsets * variances
-        if self.settings.code_type == PriorBoxParameter.CENTER_SIZE:
-            return boxes.moved(priors, deltas, self.inclusive)
-        if self.settings.code_type == PriorBoxParameter.CORNER_SIZE:
-            deltas = deltas * np.tile(boxes.sides(priors, self.inclusive), 2)
-        return priors + deltas
+        return boxes.decoded(deltas, priors, self.settings.code_type, self.inclusive)
 
     def to_onnx(self, b: Builder, offsets: Value, scores: Value, priors: Value, *image: Value) -> Value:
         settings = self.spec.detection_output_param
