@@ -149,9 +149,22 @@ class NetSpec:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "tops":  # asked for by `copy` and the like
             raise AttributeError(name)
-        if name not in self.tops:
-            raise _UnknownTop(name)
-        return self.tops[name]
+        if name in self.tops:
+            return self.tops[name]
+        if name in ("keys", "vals", "update"):  # SSD's methods, unless a top has the name
+            return getattr(self, f"_{name}")
+        raise _UnknownTop(name)
+
+    def _keys(self) -> list[str]:
+        return list(self.tops)
+
+    def _vals(self) -> list[Any]:
+        return list(self.tops.values())
+
+    def _update(self, name: str, params: Mapping[str, Any]) -> None:
+        """Change settings of the layer that makes a top."""
+        top = self.tops[name]
+        (top.fn if isinstance(top, Top) else top).params.update(params)
 
     def __getitem__(self, name: str) -> Any:
         return self.tops[name]

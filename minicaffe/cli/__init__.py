@@ -37,6 +37,9 @@ COMMANDS: dict[str, tuple[str, ...]] = {
 
     # Data
     "convert-imageset": (),
+    "convert-annoset": (),
+    "create-label-map": (),
+    "get-image-size": (),
     "convert-mnist": ("convert_mnist_data",),
     "convert-mnist-siamese": ("convert_mnist_siamese_data",),
     "convert-cifar": ("convert_cifar_data",),

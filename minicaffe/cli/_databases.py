@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from minicaffe.errors import printable
+from minicaffe.errors import CaffeError, printable, quoted
 from minicaffe.log import logger
-from minicaffe.proto.caffe_pb2 import Datum
 
 T = TypeVar("T")
 
@@ -32,7 +31,7 @@ def with_progress(items: Iterable[T], total: int, what: object) -> Iterable[T]:
     return track(items, escape(printable(str(what))), total, console=Console(stderr=True), transient=True)
 
 
-def write_records(path: Path, backend: str, records: Iterable[tuple[str, Datum]], total: int) -> None:
+def write_records(path: Path, backend: str, records: Iterable[tuple[str, Any]], total: int) -> None:
     from minicaffe.data.writer import new_database
 
     count = 0
@@ -42,3 +41,25 @@ def write_records(path: Path, backend: str, records: Iterable[tuple[str, Datum]]
             count += 1
     logger.info("Processed %d files.", count)
     logger.info("Wrote %s", path)
+
+
+def storage_options(args: argparse.Namespace) -> tuple[tuple[int, int] | None, str]:
+    """The size to store images at, and the suffix of the format to encode them in."""
+    from minicaffe.data.images import FORMATS
+
+    size = args.resize_height, args.resize_width
+    if min(size) <= 0 < max(size):
+        raise CaffeError("give both --resize-height and --resize-width, or neither")
+    suffix = args.encode_type and "." + args.encode_type.lower().lstrip(".")
+    if suffix and suffix not in FORMATS:
+        raise CaffeError(f"cannot encode images as {quoted(args.encode_type)}", help="use png or jpg")
+    return size if min(size) > 0 else None, suffix
+
+
+def report_failures(failures: Sequence[CaffeError], total: int) -> int:
+    """Gives the exit status."""
+    for failure in failures:
+        logger.error("%s: %s", failure.position, failure.message)
+    if failures:
+        logger.error("%d of the %d images could not be read, and are left out.", len(failures), total)
+    return 1 if failures else 0

@@ -60,6 +60,12 @@ class Parser(argparse.ArgumentParser):
         common.add_argument(
             "--no-winograd", action="store_true", help="convolve directly: slower, but more exact"
         )
+        common.add_argument(
+            "--fork", metavar="OWNER/NAME", help="the fork of Caffe that the net was written for"
+        )
+        common.add_argument(
+            "--plugin", action="append", default=[], metavar="MODULE", help="import layers from this"
+        )
         common.add_argument("--flagfile", help=argparse.SUPPRESS)
         # glog's flags. Those that only tune its own output are accepted and change nothing.
         hide = functools.partial(common.add_argument, help=argparse.SUPPRESS)

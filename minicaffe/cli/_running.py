@@ -32,6 +32,14 @@ def execute(run: Callable[[argparse.Namespace], int | None], args: argparse.Name
         if args.no_winograd:
             stack.callback(devices.set_winograd, devices.choice.winograd)
             devices.set_winograd(False)
+        if args.plugin:
+            from minicaffe.formats import plugins
+
+            for name in args.plugin:
+                plugins.load(name)
+        if args.fork:
+            stack.callback(minicaffe.set_fork, None)
+            minicaffe.set_fork(args.fork)
         return run(args)
 
 

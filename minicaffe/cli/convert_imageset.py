@@ -12,8 +12,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from minicaffe.cli._databases import add_backend, write_records
-from minicaffe.errors import CaffeError, quoted
+from minicaffe.cli._databases import add_backend, report_failures, storage_options, write_records
 from minicaffe.log import logger
 
 
@@ -33,31 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from minicaffe.data.converters import ImageSet
-    from minicaffe.data.images import FORMATS
     from minicaffe.data.lists import ImageList
 
-    size = args.resize_height, args.resize_width
-    if min(size) <= 0 < max(size):
-        raise CaffeError("give both --resize-height and --resize-width, or neither")
-    suffix = args.encode_type and "." + args.encode_type.lower().lstrip(".")
-    if suffix and suffix not in FORMATS:
-        raise CaffeError(f"cannot encode images as {quoted(args.encode_type)}", help="use png or jpg")
+    size, suffix = storage_options(args)
     listing = ImageList(args.listing, args.root)
     logger.info("A total of %d images.", len(listing))
     images = ImageSet(
         listing,
         channels=1 if args.gray else 3,
-        size=size if min(size) > 0 else None,
+        size=size,
         shuffle=args.shuffle,
         check_size=args.check_size,
         encoded=args.encoded or bool(suffix),
         suffix=suffix,
     )
     write_records(args.database, args.backend, images, len(listing))
-    for failure in images.failures:
-        logger.error("%s: %s", failure.position, failure.message)
-    if images.failures:
-        logger.error(
-            "%d of the %d images could not be read, and are left out.", len(images.failures), len(listing)
-        )
-    return 1 if images.failures else 0
+    return report_failures(images.failures, len(listing))

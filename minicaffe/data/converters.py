@@ -63,18 +63,29 @@ class ImageSet:
         except CaffeError as error:
             return error.with_traceback(None)
         pixels = images.resize(pixels, *self.size) if self.size else pixels
-        if not self.encoded:
-            datum = datums.from_array(pixels, entry.label)
-            datum.encoded = False  # Caffe's tool writes this out
-            return datum, pixels.shape
         file = self.listing.file(entry)
-        own = file.suffix.lower()
-        suffix = self.suffix or (own if own in images.FORMATS else ".png")
-        content = file.read_bytes()
-        changed = self.size or images.FORMATS[suffix] != images.FORMATS.get(own)
-        if changed or (self.channels == 1 and len(images.decode(content, None)) > 1):
-            content = images.encode(pixels, suffix)
-        return Datum(data=content, label=entry.label, encoded=True), pixels.shape
+        return image_datum(
+            file, pixels, entry.label, self.encoded, self.suffix, bool(self.size)
+        ), pixels.shape
+
+
+def image_datum(
+    file: Path, pixels: np.ndarray, label: int, encoded: bool, suffix: str, is_resized: bool
+) -> Datum:
+    """A record of the `pixels` that came from `file`. If `encoded`, it holds the file itself where that will
+    do.
+    """
+    if not encoded:
+        datum = datums.from_array(pixels, label)
+        datum.encoded = False  # Caffe's tool writes this out
+        return datum
+    own = file.suffix.lower()
+    suffix = suffix or (own if own in images.FORMATS else ".png")
+    content = file.read_bytes()
+    changed = is_resized or images.FORMATS[suffix] != images.FORMATS.get(own)
+    if changed or (len(pixels) == 1 and len(images.decode(content, None)) > 1):
+        content = images.encode(pixels, suffix)
+    return Datum(data=content, label=label, encoded=True)
 
 
 def _item_shape(dataset: Arrays) -> Shape:

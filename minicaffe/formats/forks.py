@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from minicaffe.errors import CaffeError, did_you_mean
+from minicaffe.errors import CaffeError, did_you_mean, near_misses
 
 # Types, and fields as MESSAGE.FIELD, that public nets use. A type also stands for its *_param message.
 LACKING = {
@@ -21,8 +21,8 @@ LACKING = {
     "SeokjuLee/VPGNet": "DriveData",
     "ShenghaiRong/caffe_srgan": "GANLoss Convolution.gen_mode Convolution.dis_mode Scale.gen_mode "
     "Scale.dis_mode InnerProduct.dis_mode",
-    "Xilinx/Vitis-AI": "ConvolutionBNFixed ConvolutionFixed DeephiResize FixedNeuron GSTiling Recall "
-    "SegmentPixelIOU",
+    "Xilinx/Vitis-AI": "Layer.fixed_param ConvolutionBNFixed ConvolutionFixed DeephiResize FixedNeuron "
+    "GSTiling Recall SegmentPixelIOU",
     "eric612/Caffe-YOLOv3-Windows": "RegionLoss Yolov3 AnnotatedData.yolo_data_type "
     "AnnotatedData.yolo_data_jitter",
     "facebookarchive/C3D": "Deconvolution3D VideoSegmentationData VideoWithVoxelTruthData VoxelSoftmax "
@@ -47,6 +47,7 @@ LACKING = {
 }
 PLUGINS = "a plug-in can add it: see --plugin, and Extending in the manual"
 _CLOSE = 0.8  # a fork's names are often like ours, as Flip is like Clip
+_CLOSEST = 0.9  # for a slip in the suffix itself
 
 
 class Unknown(CaffeError):
@@ -66,4 +67,13 @@ def cure_for(name: str, known: Iterable[str], owner: str = "") -> str:
     fork = _FORK_OF.get(_plain(f"{owner.removesuffix('Parameter')}.{name}")) or _FORK_OF.get(_plain(name))
     if fork:
         return f"the fork {fork} has it, and minicaffe does not; {PLUGINS}"
-    return did_you_mean(name, known, _CLOSE) or f"it may be from a fork of Caffe; {PLUGINS}"
+    # The suffix that messages share would make any two of them seem alike.
+    stem = name.removesuffix("_param")
+    alike = [
+        each
+        for each in known
+        if each == f"{name}_param"
+        or near_misses(stem, [each.removesuffix("_param")], _CLOSE)
+        or near_misses(name, [each], _CLOSEST)
+    ]
+    return did_you_mean(name, alike, 0) or f"it may be from a fork of Caffe; {PLUGINS}"

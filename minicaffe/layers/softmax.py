@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.ops import Array, Ops, Shape, identity, product
-from minicaffe.errors import shape_text
+from minicaffe.errors import CaffeError, shape_text
 from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import positive, wrong_shape
 from minicaffe.layers.exporting import Builder, Value
@@ -59,6 +59,8 @@ def ignored_label(settings: Any) -> int | None:
 
 
 def normalization(settings: LossParameter, default: int) -> int:
+    if settings.normalization == LossParameter.PRE_FIXED:
+        raise CaffeError("PRE_FIXED is only for R-FCN's losses", field=("loss_param", "normalization"))
     if settings.HasField("normalization"):
         return settings.normalization
     if settings.HasField("normalize"):

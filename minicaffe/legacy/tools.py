@@ -14,7 +14,8 @@ from minicaffe.errors import quoted
 from minicaffe.log import logger
 
 _UPGRADERS = "upgrade_net_proto_binary", "upgrade_net_proto_text", "upgrade_solver_proto_text"
-_TOOLS = "caffe", "compute_image_mean", "convert_imageset", "extract_features", *_UPGRADERS
+_SSD_TOOLS = "convert_annoset", "create_label_map", "get_image_size"
+_TOOLS = "caffe", "compute_image_mean", "convert_imageset", "extract_features", *_UPGRADERS, *_SSD_TOOLS
 PLACES = [
     *(f"tools/{name}" for name in _TOOLS),
     "examples/cifar10/convert_cifar_data",

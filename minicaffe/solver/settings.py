@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from minicaffe.backends import rules
 from minicaffe.errors import CaffeError, FieldPath, MissingData, did_you_mean, quoted
+from minicaffe.formats import hints
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import resolve
 from minicaffe.formats.prototxt import read_net
+from minicaffe.layers.forks.detection_evaluate import AP_VERSIONS
 from minicaffe.proto.caffe_pb2 import TEST, TRAIN, NetState, SolverParameter
 
 RULES = {
@@ -40,6 +42,8 @@ def problems(document: Document) -> Iterator[CaffeError]:
     s: SolverParameter = document.message
     yield from _not_among(document, "type", tuple(RULES))
     yield from _not_among(document, "regularization_type", ("L2", "L1"))
+    yield from _not_among(document, "eval_type", ("classification", "detection"))
+    yield from _not_among(document, "ap_version", AP_VERSIONS)
     named = [field for field in TRAIN_NET_FIELDS if s.HasField(field)]
     if len(named) != 1:
         given = " and ".join(named) or "none"
@@ -88,16 +92,10 @@ def warnings(document: Document) -> Iterator[CaffeError]:
         yield document.error(
             "gamma is 0, so learning will stop when the rate first falls", "lr_policy", help="set gamma"
         )
-    for name in (
-        "eval_type",
-        "ap_version",
-        "plateau_winsize",
-        "show_per_class_result",
-        "stagelr",
-        "stageiter",
-    ):
+    for name in "plateau_winsize", "stagelr", "stageiter":
         if any(field.name == name for field, _ in s.ListFields()):
             yield document.error(f"{name} is from a fork, and has no effect", name)
+    yield from hints.notes(document)
     if not s.base_lr:
         yield document.error("base_lr is 0, so nothing will be learned", "base_lr")
 

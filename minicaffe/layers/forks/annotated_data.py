@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.data import annotations
+from minicaffe.data import box_files
 from minicaffe.data.box_folders import BoxFolder
 from minicaffe.data.databases import Database, backend_of, open_database
 from minicaffe.data.order import BATCH, Order, generator

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from minicaffe.backends.ops import Shape
+from minicaffe.data.listing import Listing
 from minicaffe.errors import CaffeError
 from minicaffe.formats.paths import resolve
 from minicaffe.layers.base import Family, Layer, Run
@@ -17,7 +18,6 @@ from minicaffe.layers.checks import positive
 from minicaffe.layers.forks import boxes
 from minicaffe.layers.forks.box_augmentation import unpadded
 from minicaffe.layers.forks.ground_truth import CLASS, CORNERS, DIFFICULT, IMAGE, need_rows, true_boxes
-from minicaffe.layers.forks.listed import Listing
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import ResizeParameter
 
@@ -84,7 +84,9 @@ class DetectionEvaluate(Layer):
         if not len(truth):
             return np.column_stack([found[:, :3], np.zeros(len(found)), np.ones(len(found))])
         found = found[np.argsort(-found[:, 2], stable=True)]
-        ours, theirs = (self.in_pixels(each, size) if size else each for each in (found[:, 3:], truth[:, CORNERS]))
+        ours, theirs = (
+            self.in_pixels(each, size) if size else each for each in (found[:, 3:], truth[:, CORNERS])
+        )
         overlaps = boxes.overlaps(ours, theirs, int(bool(size)))
         nearest = overlaps.argmax(axis=1)
         is_close = overlaps.max(axis=1) >= np.float32(self.settings.overlap_threshold)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from minicaffe.backends.ops import Array, Shape, product, square
+from minicaffe.data.listing import Listing
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.layers.activations import linear
 from minicaffe.layers.base import MANY, Family, Layer, Run
 from minicaffe.layers.checks import need_images
 from minicaffe.layers.exporting import Builder, Value
-from minicaffe.layers.forks.listed import Listed, Listing
+from minicaffe.layers.forks.listed import Listed
 from minicaffe.layers.registry import register, variant
 from minicaffe.proto.caffe_pb2 import EltwiseParameter, LayerParameter, MeanParameter
 

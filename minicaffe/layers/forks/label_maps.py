@@ -7,8 +7,9 @@ import numpy as np
 from minicaffe.backends.ops import Shape
 from minicaffe.data import images
 from minicaffe.data.interpolation import resized
+from minicaffe.data.listing import Listing
 from minicaffe.errors import shape_text
-from minicaffe.layers.forks.listed import Finishing, Listed, Listing
+from minicaffe.layers.forks.listed import Finishing, Listed
 from minicaffe.layers.registry import register, variant
 from minicaffe.proto.caffe_pb2 import TRAIN, ImageDataParameter, LayerParameter
 

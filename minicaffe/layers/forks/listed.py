@@ -1,63 +1,22 @@
-"""What the forks' data layers share: lists with several columns, and batches made item by item."""
+"""What the forks' data layers share: batches made item by item, and the end of the transform."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.data.lists import lines_of, locate
+from minicaffe.data.listing import Listing
 from minicaffe.data.order import BATCH, SKIP, Order, generator
 from minicaffe.data.prefetch import parallel_map
-from minicaffe.errors import CaffeError, MissingData, Position, printable, quoted, shape_text
+from minicaffe.errors import CaffeError, shape_text
 from minicaffe.formats.blobs import read_blob
 from minicaffe.formats.paths import resolve
 from minicaffe.layers.base import Layer
 from minicaffe.layers.data import Stored
-
-
-class Listing:
-    """A text file with `columns` words on each line. Only the first, a path, may hold spaces.
-
-    Paths are put after `root`, and tried from the working directory, `folder` and the list's own folder.
-    """
-
-    def __init__(self, path: Path, root: str, folder: Path, form: str, columns: int) -> None:
-        self.path, self.root, self.form = path, root, form
-        self.folders = [place.absolute() for place in (Path(), folder, path.parent)]
-        self.lines = [(number, line) for number, line in lines_of(path) if not line.startswith("#")]
-        self.rows = [line.rsplit(None, columns - 1) for _, line in self.lines]
-        if not self.rows:
-            raise CaffeError(f"{quoted(path)} lists nothing")
-        for index, row in enumerate(self.rows):
-            if len(row) < columns:
-                raise self.error(index, f"a line must have {form}")
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def error(self, index: int, message: str, kind: type[CaffeError] = CaffeError) -> CaffeError:
-        number, line = self.lines[index]
-        return kind(message, position=Position(printable(str(self.path)), number, 1, len(line), line))
-
-    def number(self, index: int, column: int) -> int:
-        try:
-            return int(self.rows[index][column])
-        except ValueError:
-            raise self.error(index, f"a line must have {self.form}") from None
-
-    def file(self, index: int, column: int = 0, inside: str = "") -> Path:
-        """The file that a column names, or one `inside` that folder."""
-        name = self.rows[index][column] + (inside and f"/{inside}")
-        joined = self.root + name
-        found = locate(joined, self.folders) or (self.root and locate(f"{self.root}/{name}", self.folders))
-        if not found:
-            raise self.error(index, f"cannot find {quoted(joined)}", MissingData)
-        return found
 
 
 class Listed(Stored):

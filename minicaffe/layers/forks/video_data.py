@@ -9,9 +9,10 @@ import numpy as np
 
 from minicaffe.backends.ops import Shape
 from minicaffe.data import images
+from minicaffe.data.listing import Listing
 from minicaffe.errors import MissingData
 from minicaffe.layers.checks import positive
-from minicaffe.layers.forks.listed import Finishing, Listed, Listing
+from minicaffe.layers.forks.listed import Finishing, Listed
 from minicaffe.layers.registry import variant
 from minicaffe.proto.caffe_pb2 import TRAIN, LayerParameter, VideoDataParameter
 
