@@ -382,7 +382,7 @@ def CreateMultiBoxHead(
     loc_postfix: str = "",
     **bn_param: Any,
 ) -> list[Top]:
-    """Predict boxes from each of `from_layers`. Gives the offsets, the scores, the priors and any objectness."""
+    """Predict boxes from each of `from_layers`. Gives the offsets, scores, priors and any objectness."""
     if not num_classes or num_classes < 0:
         raise ValueError("num_classes must be above 0")
     lists = normalizations, max_sizes, aspect_ratios, steps, inter_layer_depth
