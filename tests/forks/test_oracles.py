@@ -1,8 +1,8 @@
 """The forks' layers that have no recording, against plain loops written from their sources, or hand
-# ruff: noqa: E501 (lines of prototxt)
 calculation.
 """
 
+# ruff: noqa: E501 (lines of prototxt)
 import itertools
 import math
 
