@@ -70,13 +70,17 @@ def pool(
     counts: Sequence[int],
     divisors: np.ndarray | None = None,
     can_floor: bool = True,
+    means_floor: bool = False,
 ) -> Value:
     """`counts` windows along each axis, of which the first starts `before` places outside the image.
 
-    AVE divides each window's sum by its entry in `divisors`.
+    AVE divides each window's sum by its entry in `divisors`. Where both ways of rounding would do,
+    `means_floor` says which also suits other sizes.
     """
     axes = list(zip(x.shape[2:], kernel, stride, before, counts))
     floor = can_floor and all((n + 2 * p - k) // s + 1 == count for n, k, s, p, count in axes)
+    if floor and not means_floor:
+        floor = any(_count(n, k, s, p) != count for n, k, s, p, count in axes)
     # Caffe pads both ends alike. More padding makes more windows, and the spare ones are cut off afterwards.
     skips = [
         next(m for m in range(k + c + 1) if _count(n, k, s, p + m * s) - m >= c) for n, k, s, p, c in axes

@@ -165,7 +165,8 @@ def pooling(call: Call) -> Value:
     if method == "AVE":
         counted = widths if call.get("count_include_pad", 0) else [(0, 0)] * 2
         divisors = windows.areas(x.shape[2:], kernel, stride, before, counts, counted)
-    y = windows.pool(call, x, method, kernel, stride, before, counts, divisors)
+    floors = not call.get("ceil_mode", 0) and all(near == far for near, far in widths)
+    y = windows.pool(call, x, method, kernel, stride, before, counts, divisors, means_floor=floors)
     return call.reshape(y, y.shape[: len(shape)])
 
 

@@ -90,4 +90,4 @@ class Source:
             if first != key and self.weights[first].shape == array.shape:
                 self.setup.append(f"self.{key} = self.{first}")
             elif not param.lr_mult:
-                self.setup.append(f"self.{key}.requires_grad_(False)")
+                self.setup.append(f"self.{key}.requires_grad_(False)  # lr_mult: 0")
