@@ -12,6 +12,7 @@ from pathlib import Path
 
 from minicaffe import log
 from minicaffe.backends.devices import Hardware, choice
+from minicaffe.data.datasets import ImageFiles
 from minicaffe.errors import CaffeError, MissingData, quoted
 from minicaffe.formats import command_lines, snapshots
 from minicaffe.layers.feed import Feed
@@ -233,7 +234,10 @@ class _Run:
 def _check_pictures(solver: Solver) -> None:
     """Now, and not hours into the run."""
     layers = (node.layer for net in (solver.net, *solver.test_nets) for node in net.graph.nodes)
-    faults = [fault for layer in layers if isinstance(layer, Feed) for fault in layer.unreadable()]
+    feeds = [layer for layer in layers if isinstance(layer, Feed) and isinstance(layer.dataset, ImageFiles)]
+    if count := sum(len(feed.numbers) for feed in feeds):
+        say(f"Checking that the {count:,} images can be read.")
+    faults = [fault for feed in feeds for fault in feed.unreadable()]
     if len(faults) == 1:
         raise faults[0]
     if faults:

@@ -45,6 +45,9 @@ def export(
             exported.model, exported.external = storing.halved(exported.bare, exported.constants)
             if check:
                 agreements = [verify_half(net, exported, agreements[0], preparing.spread(steps))]
+        for name, shape in declared.items():  # the check tried others
+            net.blobs[name].reshape(*shape)
+        net.reshape()
         notes = preparing.metadata(steps, prepare) if steps else {}
         if prepare:
             _put_in_front(exported.model, steps, declared)
