@@ -43,24 +43,27 @@ def _number(x: Any, like: Value) -> float | None:
     return None
 
 
-def add(call: Call, a: Operand, b: Operand, learned: bool = False) -> Tensor:
+def _combine(call: Call, kind: str, a: Operand, b: Operand, learned: bool) -> Tensor:
     x, y, order = _aligned(call, a, b)
     if (number := _number(y, x)) is not None and not learned:
-        return Tensor(call.linear(x, shift=number), order)
-    if isinstance(y, np.ndarray):
-        return Tensor(call.with_constant("Bias", x, y, learned), order)
-    return Tensor(call.broadcast("Bias", x, y), order)
+        result = call.linear(x, shift=number) if kind == "Bias" else call.linear(x, scale=number)
+    elif isinstance(y, np.ndarray):
+        result = call.with_constant(kind, x, y, learned)
+    elif kind == "Bias":
+        result = call.broadcast(kind, x, y)
+    elif x is y:
+        result = call.power(x, power=2)
+    else:
+        result = _gated(call, x, y) or _gated(call, y, x) or call.broadcast(kind, x, y)
+    return Tensor(result, order)
+
+
+def add(call: Call, a: Operand, b: Operand, learned: bool = False) -> Tensor:
+    return _combine(call, "Bias", a, b, learned)
 
 
 def multiply(call: Call, a: Operand, b: Operand, learned: bool = False) -> Tensor:
-    x, y, order = _aligned(call, a, b)
-    if (number := _number(y, x)) is not None and not learned:
-        return Tensor(call.linear(x, scale=number), order)
-    if isinstance(y, np.ndarray):
-        return Tensor(call.with_constant("Scale", x, y, learned), order)
-    if x is y:
-        return Tensor(call.power(x, power=2), order)
-    return Tensor(_gated(call, x, y) or _gated(call, y, x) or call.broadcast("Scale", x, y), order)
+    return _combine(call, "Scale", a, b, learned)
 
 
 def _gated(call: Call, x: Value, gate: Value) -> Value | None:
