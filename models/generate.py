@@ -1,4 +1,4 @@
-"""Write the four nets that have pretrained weights: `python models/generate.py [FOLDER]`.
+"""Write the nets that have pretrained weights: `python models/generate.py [FOLDER]`.
 
 A layer has the name of its module in timm, which is how `minicaffe.training.pretrained` finds its weights.
 """
@@ -8,14 +8,14 @@ from pathlib import Path
 
 
 class Writer:
-    def __init__(self, name: str, about: str) -> None:
+    def __init__(self, name: str, about: str, batch: int = 32, side: int = 224) -> None:
         self.name = name
         self.lines = [
             f"# {about}",
             "# Written by models/generate.py. `--pretrained` gives it weights from ImageNet.",
             f'name: "{name}"\n',
         ]
-        shape = "input_param { shape { dim: 32 dim: 3 dim: 224 dim: 224 } }"
+        shape = f"input_param {{ shape {{ dim: {batch} dim: 3 dim: {side} dim: {side} }} }}"
         self.lines.append(f'layer {{\n  name: "input" type: "Input" top: "data"\n  {shape}\n}}\n')
 
     def layer(self, name: str, kind: str, bottoms: list[str], *settings: str, top: str = "") -> str:
@@ -104,15 +104,68 @@ def inverted_residuals(net: Writer, x: str, channels: int, stages: list[list[Blo
     return x
 
 
-def mobilenet_v2() -> Writer:
-    net = Writer("mobilenet_v2", "MobileNetV2 (Sandler, Howard, Zhu, Zhmoginov and Chen, 2018).")
+def mobilenet_v2_body(net: Writer, stage_count: int) -> str:
     x = net.norm("bn1", net.conv("conv_stem", "data", 32, 3, 2), "ReLU6")
     stages: list[list[Block]] = [[(32, 16, 3, 1, "ReLU6", 0)]]
     for width, count, stride in (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1):
         first = (6 * stages[-1][-1][1], width, 3, stride, "ReLU6", 0)
         stages.append([first] + [(6 * width, width, 3, 1, "ReLU6", 0)] * (count - 1))
-    x = net.norm("bn2", net.conv("conv_head", inverted_residuals(net, x, 32, stages), 1280, 1), "ReLU6")
+    return inverted_residuals(net, x, 32, stages[:stage_count])
+
+
+def mobilenet_v2() -> Writer:
+    net = Writer("mobilenet_v2", "MobileNetV2 (Sandler, Howard, Zhu, Zhmoginov and Chen, 2018).")
+    x = net.norm("bn2", net.conv("conv_head", mobilenet_v2_body(net, 7), 1280, 1), "ReLU6")
     net.classify("classifier", net.average("global_pool", x))
+    return net
+
+
+def ssd(side: int = 256, classes: int = 21, width: int = 64) -> Writer:
+    about = "SSD (Liu and others, 2016), on a feature pyramid over five stages of MobileNetV2."
+    net = Writer("ssd", about, 16, side)
+
+    def separable(name: str, x: str, stride: int = 1) -> str:
+        x = net.norm(f"{name}.bn1", net.conv(f"{name}.dw", x, width, 3, stride, width))
+        return net.norm(f"{name}.bn2", net.conv(name, x, width, 1), "ReLU")
+
+    def narrowed(name: str, x: str) -> str:
+        return net.norm(f"{name}.bn", net.conv(name, x, width, 1))
+
+    # Each map is named by its stride.
+    coarse = narrowed("lateral16", mobilenet_v2_body(net, 5))
+    maps = {16: separable("map16", coarse)}
+    maps |= {32: separable("map32", maps[16], 2)}
+    maps |= {64: separable("map64", maps[32], 2)}
+    fine = narrowed("lateral8", "blocks.2.2")
+    enlarged = net.layer("enlarged", "Interp", [coarse, fine])
+    maps |= {8: separable("map8", net.layer("merged", "Eltwise", [fine, enlarged]))}
+
+    parts: dict[str, list[str]] = {"loc": [], "conf": [], "priors": []}
+    for stride, least, most in (8, 0.1, 0.2), (16, 0.2, 0.4), (32, 0.4, 0.7), (64, 0.7, 1):
+        net.gap()
+        for part, values in ("loc", 4), ("conf", classes):
+            name, filler = f"{part}{stride}", 'weight_filler { type: "gaussian" std: 0.01 }'
+            settings = f"convolution_param {{ num_output: {4 * values} kernel_size: 3 pad: 1 {filler} }}"
+            x = net.layer(name, "Convolution", [maps[stride]], settings)
+            x = net.layer(
+                f"{name}.last", "Permute", [x], "permute_param { order: 0 order: 2 order: 3 order: 1 }"
+            )
+            parts[part].append(net.layer(f"{name}.flat", "Flatten", [x]))
+        settings = f"min_size: {round(least * side)} max_size: {round(most * side)} aspect_ratio: 2"
+        settings = f"prior_box_param {{ {settings} variance: [0.1, 0.1, 0.2, 0.2] }}"
+        parts["priors"].append(net.layer(f"priors{stride}", "PriorBox", [maps[stride], "data"], settings))
+    net.gap()
+    loc, conf = (net.layer(part, "Concat", parts[part]) for part in ("loc", "conf"))
+    priors = net.layer("priors", "Concat", parts["priors"], "concat_param { axis: 2 }")
+    x = net.layer(
+        "scores", "Reshape", [conf], f"reshape_param {{ shape {{ dim: 0 dim: -1 dim: {classes} }} }}"
+    )
+    x = net.layer("prob.flat", "Flatten", [net.layer("prob", "Softmax", [x], "softmax_param { axis: 2 }")])
+    settings = f"num_classes: {classes} code_type: CENTER_SIZE confidence_threshold: 0.01 keep_top_k: 100"
+    settings = (
+        f"detection_output_param {{\n    {settings}\n    nms_param {{ nms_threshold: 0.45 top_k: 100 }}\n  }}"
+    )
+    net.layer("detection_out", "DetectionOutput", [loc, x, priors], settings)
     return net
 
 
@@ -138,6 +191,7 @@ def generate(folder: Path) -> None:
         resnet(50, [3, 4, 6, 3], True),
         mobilenet_v2(),
         mobilenet_v3_small(),
+        ssd(),
     ):
         (folder / net.name).mkdir(exist_ok=True)
         (folder / net.name / "net.prototxt").write_text("\n".join(net.lines) + "\n", newline="\n")

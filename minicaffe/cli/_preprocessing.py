@@ -23,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_pretrained_flag(parser: argparse._ActionsContainer) -> None:
-    what = "give resnet18, resnet50, mobilenet_v2 or mobilenet_v3_small its ImageNet weights"
+    what = "give resnet18, resnet50, mobilenet_v2, mobilenet_v3_small or ssd its ImageNet weights"
     parser.add_argument("--pretrained", action="store_true", default=None, help=what)
 
 

@@ -75,7 +75,7 @@ def _predict(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in names} | _preprocessing.given(args)
     predictor = Predictor(args.model, weights, **options)
     if args.draw and not predictor.detections:
-        raise CaffeError("--draw needs a detector, which ends in a DetectionOutput layer")
+        raise CaffeError("--draw needs a detector, which ends in SSD's or YOLO's DetectionOutput layer")
     canvas = report.Canvas(args.draw) if args.draw else None
     if predictor.steps.trained_on != "numbers":
         terminal.say(f"Images are {predictor.steps}.")

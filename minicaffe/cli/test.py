@@ -52,9 +52,12 @@ def run(args: argparse.Namespace) -> None:
     with terminal.headlines_only():
         _nets.hardware(args).select()
         net, batches = measuring.net_to_score(file, options, _nets.net_state(args, "TEST"))
-        result = evaluation.evaluator(net, None if args.iterations else nets.intake(net.graph)[1])
+        version = measuring.ap_version_of(file)
+        result = evaluation.evaluator(net, None if args.iterations else nets.intake(net.graph)[1], version)
         sheets.check(result, args.confusion, args.mistakes)
-        means = measuring.score(net, args.iterations or batches, result.add if result else lambda: None)
+        means = measuring.score(
+            net, args.iterations or batches, result.add if result else lambda: None, version
+        )
     if args.json:
         outputs = {
             name: [x if math.isfinite(x) else None for x in mean.tolist()] for name, mean in means.items()

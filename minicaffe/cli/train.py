@@ -6,6 +6,7 @@ completed, and one with no solver gets defaults. Ctrl-C saves the run, and --res
 example:
   minicaffe train lenet
   minicaffe train resnet18 --pretrained --data photos/ --size 96 --epochs 5
+  minicaffe train ssd --data photos_with_boxes/ --size 128 --epochs 30
   minicaffe train net.prototxt --data photos/ --iterations 2000 --set 'type: "Adam"'
   minicaffe train solver.prototxt --weights pretrained.caffemodel
   minicaffe train --resume runs/lenet

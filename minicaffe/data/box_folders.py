@@ -9,7 +9,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +18,9 @@ import numpy as np
 from minicaffe.data import box_files, images
 from minicaffe.data.box_files import Box, coco_box, finite, parsing, read_rows, read_voc
 from minicaffe.data.lists import lines_of
-from minicaffe.errors import CaffeError, MissingData, quoted
+from minicaffe.errors import CaffeError, MissingData, did_you_mean, quoted
 from minicaffe.formats.paths import read_text
 
-HELD_OUT = 0.2  # of the images, where the folder has no test set of its own
 _TRAIN, _TEST = ("trainval", "train"), ("val", "valid", "validation", "test")
 
 
@@ -39,12 +38,18 @@ class Contents(NamedTuple):
 
 
 class BoxFolder:
-    """The training or the test images of a folder."""
+    """The training or the test images of a folder. Without `labels`, the folder numbers its own classes."""
 
-    def __init__(self, folder: Path, training: bool) -> None:
-        found = contents(folder)
+    def __init__(self, folder: Path, training: bool, holdout: float, labels: Mapping[str, int]) -> None:
+        found = contents(folder, holdout)
         self.entries = found.train if training else found.test
-        self.labels = {name: label for label, name in enumerate(found.names, 1)}
+        self.labels = labels or {name: label for label, name in enumerate(found.names, 1)}
+        for entry in self.entries:  # now, and not in the middle of a run
+            for name in {box.name for box in entry.boxes} - self.labels.keys():
+                message = (
+                    f"{quoted(entry.image)} shows a {quoted(name)}, which is not one of the net's classes"
+                )
+                raise CaffeError(message, help=did_you_mean(name, self.labels))
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -55,13 +60,14 @@ class BoxFolder:
         return image, box_files.objects_of(entry.boxes, self.labels, entry.size or image.shape[1:])
 
 
-def contents(folder: Path) -> Contents:
+def contents(folder: Path, holdout: float = 0) -> Contents:
+    """A folder with no test set gives up the share `holdout` for one. With 0, all of it is in both parts."""
     files = _files_under(folder)
     pictures = [path for path in files if path.suffix.lower() in images.FORMATS]
     for reader in _voc, _coco, _yolo:
         entries, names = reader(folder, files, pictures)
         if any(entry.boxes for entry in entries):
-            return Contents(names, *_divided(folder, entries))
+            return Contents(names, *_divided(folder, entries, holdout))
     cure = "it needs images, with Pascal VOC's XML files, COCO's JSON file, or YOLO's text files"
     raise CaffeError(f"{quoted(folder)} is neither a database nor a folder of images with boxes", help=cure)
 
@@ -80,18 +86,21 @@ def _split_of(folder: Path, path: Path) -> str | None:
     return next((word for word in words if word in _TRAIN + _TEST), None)
 
 
-def _divided(folder: Path, entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
+def _divided(folder: Path, entries: list[Entry], holdout: float) -> tuple[list[Entry], list[Entry]]:
     labelled = {entry.split for entry in entries if entry.boxes}  # a test set may come with no boxes
     train = [entry for entry in entries if entry.split not in _TEST]
     if train and (name := next((name for name in _TEST if name in labelled), None)):
         return train, [entry for entry in entries if entry.split == name]
-    # By a hash of the name, so that an image stays on its side when others are added.
-    entries = train or entries
-    is_held = [zlib.crc32(os.fsencode(entry.image.stem)) % 100 < 100 * HELD_OUT for entry in entries]
-    parts = [[entry for entry, held in zip(entries, is_held) if held == side] for side in (False, True)]
-    if not all(parts):
+    entries = [entry for entry in entries if entry.split in labelled]
+    if not holdout:
+        return entries, entries
+    if len(entries) < 2:
         raise CaffeError(f"{quoted(folder)} has too few images to hold some out for testing", help="add more")
-    return parts[0], parts[1]
+    # By a hash of the name, so that few images change sides when others are added.
+    ranked = np.argsort([zlib.crc32(os.fsencode(entry.image.stem)) for entry in entries], stable=True)
+    count = min(max(round(holdout * len(entries)), 1), len(entries) - 1)
+    train, test = ([entries[index] for index in sorted(part)] for part in (ranked[count:], ranked[:count]))
+    return train, test
 
 
 class _Pictures:

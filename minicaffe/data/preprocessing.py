@@ -32,7 +32,7 @@ class Preprocessing:
     order: str | None = "BGR"  # or "RGB"; None if the training data did not tell
     size: Shape | None = None  # height and width
     shape: Shape | None = None  # of the input, to which `images.fit` brings an image
-    crop: int = 0
+    crop: int | Shape = 0  # a side, or a height and a width
     mean: np.ndarray | None = None  # an image, or one value for each channel
     scale: float = 1.0
     trained_on: str | None = None  # "pixels", or other "numbers"; None if this is not training's record
@@ -50,7 +50,7 @@ class Preprocessing:
         if self.crop_fraction:
             steps.append(f"from the central {self.crop_fraction * 100:.3g}% of the shorter side")
         if self.crop:
-            steps.append(f"cropped to {self.crop}")
+            steps.append(f"cropped to {self.crop if isinstance(self.crop, int) else shape_text(self.crop)}")
         if self.mean is not None:
             values = "a mean image" if self.mean.ndim > 1 else " ".join(f"{value:g}" for value in self.mean)
             steps.append(f"less {values}")
@@ -58,13 +58,24 @@ class Preprocessing:
             steps.append(f"over {' '.join(f'{value:g}' for value in self.std)}")
         return ", ".join([*steps, *[f"times {self.scale:g}"] * (self.std is None or self.scale != 1)])
 
+    @property
+    def crop_sides(self) -> Shape:
+        return (self.crop, self.crop) if isinstance(self.crop, int) else self.crop
+
     @cached_property
     def transform(self) -> Transform:
         std = None if self.std is None else self.std.tolist()
-        param = TransformationParameter(crop_size=self.crop, scale=self.scale, std_value=std)
+        param = TransformationParameter(scale=self.scale, std_value=std)
+        self.write_crop(param)
         transform = Transform(param, False, Path())
         transform.mean = self.mean
         return transform
+
+    def write_crop(self, param: TransformationParameter) -> None:
+        if not isinstance(self.crop, int):
+            param.crop_h, param.crop_w = self.crop
+        elif self.crop:
+            param.crop_size = self.crop
 
     def refuse_unknown_images(self) -> None:
         if self.trained_on == "numbers":

@@ -34,6 +34,20 @@ def read_mean(path: Path) -> np.ndarray:
     return mean.reshape((1, 1, 1, *mean.shape)[-3:])
 
 
+def crop_of(param: TransformationParameter) -> Shape:
+    """The height and the width, under any fork's names for them. Empty if there is no crop."""
+    ways = {
+        "crop_size": (param.crop_size, param.crop_size),
+        "crop_h": (param.crop_h, param.crop_w),
+        "crop_height": (param.crop_height, param.crop_width),
+    }
+    given = {name: sides for name, sides in ways.items() if any(sides)}
+    for name, sides in given.items():
+        if not all(sides) or len(set(given.values())) > 1:
+            raise _error(name, "give either crop_size, or both a height and a width to crop to")
+    return next(iter(given.values()), ())
+
+
 class Transform:
     def __init__(
         self, param: TransformationParameter, random_crop: bool, folder: Path, seed: int = 0
@@ -43,15 +57,14 @@ class Transform:
         if param.force_color and param.force_gray:
             raise _error("force_gray", "force_color and force_gray are both set", "keep one of them")
         for field, _ in param.ListFields():
-            if 1000 <= field.number < 2000:
-                raise _error(
-                    field.name, f"{field.name} belongs to the SSD fork's data layer, and is not supported"
-                )
+            if 1000 <= field.number < 2000 and not field.name.startswith("crop_"):
+                owner = "AnnotatedData" if field.number < 1100 else "VideoData"
+                raise _error(field.name, f"only the {owner} layer has {field.name}")
         if not all(0 < value < np.inf for value in param.std_value):
             raise _error("std_value", "std_value must be above 0")
         self.param, self.folder, self.seed = param, folder, seed
-        self.crop, self.mirror, self.scale = param.crop_size, param.mirror, np.float32(param.scale)
-        self.random_crop = random_crop and self.crop > 0
+        self.crop, self.mirror, self.scale = crop_of(param), param.mirror, np.float32(param.scale)
+        self.random_crop = random_crop and bool(self.crop)
         self.decoded_channels = 3 if param.force_color else 1 if param.force_gray else None
         self._uploaded_means: dict[Shape, dict[Any, Any]] = {}
 
@@ -72,10 +85,13 @@ class Transform:
         self.gain(item)
         if not self.crop:
             return item
-        if len(item) != 3 or min(item[1:]) < self.crop:
-            message = f"crop_size {self.crop} does not fit in an item of {shape_text(item)}"
+        if len(item) != 3 or item[1] < self.crop[0] or item[2] < self.crop[1]:
+            crop = (
+                f"crop_size {self.crop[0]}" if self.param.crop_size else f"a crop of {shape_text(self.crop)}"
+            )
+            message = f"{crop} does not fit in an item of {shape_text(item)}"
             raise _error("crop_size", message, "resize the images, or lower crop_size")
-        return (item[0], self.crop, self.crop)
+        return (item[0], *self.crop)
 
     def gain(self, item: Shape) -> Any:
         """What multiplies an item once the mean is gone: a number, or an array with one for each channel."""
@@ -97,7 +113,7 @@ class Transform:
                 raise _error("mean_value", message, "give one, or one for each channel")
             return mean.reshape(-1, *[1] * (len(item) - 1))
         if len(item) == 3 and len(mean) == item[0]:
-            for size in (item[1:], (self.crop, self.crop)):
+            for size in (item[1:], self.crop or item[1:]):
                 if 0 < size[0] <= mean.shape[1] and size[1] <= mean.shape[2]:
                     return centre(mean, *size)
         message = f"the mean image is {shape_text(mean.shape)}, but the items are {shape_text(item)}"
@@ -177,12 +193,12 @@ class Transform:
     def _window(self, item: Shape, down: float, across: float) -> tuple[slice, ...]:
         if not self.crop:
             return ()
-        spare_y, spare_x = item[1] - self.crop, item[2] - self.crop
+        spare_y, spare_x = item[1] - self.crop[0], item[2] - self.crop[1]
         if self.random_crop:
             y, x = int(down * (spare_y + 1)), int(across * (spare_x + 1))
         else:
             y, x = spare_y // 2, spare_x // 2
-        return slice(None), slice(y, y + self.crop), slice(x, x + self.crop)
+        return slice(None), slice(y, y + self.crop[0]), slice(x, x + self.crop[1])
 
 
 def centre(image: np.ndarray, height: int, width: int) -> np.ndarray:

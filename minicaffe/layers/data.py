@@ -52,6 +52,10 @@ class Stored(Source):
     def batch(self, number: int) -> list[np.ndarray]:
         raise NotImplementedError
 
+    def preprocessing(self) -> Preprocessing:
+        """What must be done to a new image for it to match this layer's first top in TEST."""
+        return Preprocessing(trained_on="numbers")
+
     def own_number(self, number: int) -> int:
         """For random draws: the same for no two ranks."""
         return number * self.ranks + self.rank
@@ -138,12 +142,9 @@ class Transformed(Stored):
         wanted = self.spec.transform_param
         return wanted.HasField("rgb") and self.stored_order() == ("BGR" if wanted.rgb else "RGB")
 
-    def preprocessing(self) -> Preprocessing:
-        """What must be done to a new image for it to match this layer's first top in TEST."""
-        raise NotImplementedError
-
     def _steps(self, **steps: Any) -> Preprocessing:
-        own = {"crop": self.transform.crop, "mean": self.transform.mean, "scale": float(self.transform.scale)}
+        crop = self.spec.transform_param.crop_size or self.transform.crop or 0
+        own = {"crop": crop, "mean": self.transform.mean, "scale": float(self.transform.scale)}
         if std := self.spec.transform_param.std_value:
             steps["std"] = np.array(std, np.float32)
         if self.spec.transform_param.HasField("rgb"):
@@ -159,7 +160,7 @@ def _swapped(pixels: np.ndarray) -> np.ndarray:
 def preprocessing_of(layers: Iterable[Layer], blob: str) -> Preprocessing:
     """Of the layer that gives `blob`. Only a layer that transforms images can tell anything."""
     for layer in layers:
-        if isinstance(layer, Transformed) and layer.spec.top[0] == blob:
+        if isinstance(layer, Stored) and layer.spec.top[0] == blob:
             return layer.preprocessing()
     return Preprocessing(trained_on="numbers")
 
@@ -260,7 +261,7 @@ class WindowData(Transformed):
 
     def setup(self) -> None:
         super().setup()
-        if self.transform.crop <= 2 * self.param.context_pad:
+        if self.spec.transform_param.crop_size <= 2 * self.param.context_pad:
             raise self.error(
                 "transform_param.crop_size", "crop_size must be given, and be over twice context_pad"
             )
@@ -300,10 +301,10 @@ class WindowData(Transformed):
         return [(pool, count) for pool, count in pools if count]
 
     def item_shapes(self) -> list[Shape]:
-        return [self.transform.shape((self.listed.channels, self.transform.crop, self.transform.crop)), ()]
+        return [self.transform.shape((self.listed.channels, *self.transform.crop)), ()]
 
     def preprocessing(self) -> Preprocessing:
-        size = self.transform.crop, self.transform.crop
+        size = self.transform.crop
         return self._steps(channels=self.listed.channels, size=size, scale=self.param.scale)
 
     def batch(self, number: int) -> list[np.ndarray]:

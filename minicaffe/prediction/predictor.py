@@ -11,6 +11,7 @@ from minicaffe import log
 from minicaffe.backends.ops import Shape
 from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
 from minicaffe.formats.paths import PathLike
+from minicaffe.layers.forks.yolo import YoloOutput
 from minicaffe.net import Net
 from minicaffe.prediction import model as models
 from minicaffe.prediction.ensemble import Ensemble, keep_sampling
@@ -81,6 +82,8 @@ class Predictor:
         for name, node in makers.items():
             if node.type == "DetectionOutput":
                 return None, name, node.spec.detection_output_param.num_classes
+            if isinstance(node.layer, YoloOutput):
+                return None, name, node.layer.classes + 1  # they count from 1
         shapes = {name: tuple(self.net.blobs[name].shape) for name in makers}
         vectors = [
             name for name, shape in shapes.items() if len(shape) > 1 and math.prod(shape[1:]) == shape[1] > 1
@@ -108,6 +111,8 @@ class Predictor:
             yield self._run(batch)
 
     def _takes(self, shape: Shape) -> bool:
+        if any(isinstance(node.layer, YoloOutput) for node in self.net.graph.nodes):
+            return False  # it mixes the boxes of a batch
         try:
             self._reshape(shape)
         except CaffeError:  # the batch size is written into a layer

@@ -18,14 +18,14 @@ class Scores:
     def __init__(self, net: Net, ap_version: str = "Integral") -> None:
         self.net, self.ap_version, self.batches = net, ap_version, 0
         judged = (node.tops[0] for node in net.graph.nodes if isinstance(node.layer, DetectionEvaluate))
-        self._detections: dict[str, list[np.ndarray]] = {name: [] for name in judged if name in net.outputs}
+        self.detections: dict[str, list[np.ndarray]] = {name: [] for name in judged if name in net.outputs}
         self._sums: dict[str, np.ndarray] = {}
 
     def add(self, outputs: Mapping[str, np.ndarray]) -> None:
         self.batches += 1
         for name, values in outputs.items():
-            if name in self._detections:
-                self._detections[name].append(np.array(values))
+            if name in self.detections:
+                self.detections[name].append(np.array(values))
             elif name in self._sums and self._sums[name].shape != values.shape:
                 message = f"output {quoted(name)} changes shape between test batches, so it has no mean"
                 raise CaffeError(message, help="read it with a Silence layer")
@@ -35,7 +35,7 @@ class Scores:
     def average_precisions(self) -> dict[str, dict[int, float]]:
         """By output, and then by class."""
         return {
-            name: average_precisions(tops, self.ap_version) for name, tops in self._detections.items() if tops
+            name: average_precisions(tops, self.ap_version) for name, tops in self.detections.items() if tops
         }
 
     def means(self, logs_classes: bool = False) -> dict[str, np.ndarray]:

@@ -35,6 +35,7 @@ class Completed:
     fine_tunes: bool = False  # it starts from weights for another task, which calls for other defaults
     added_loss: bool = False
     score: str = ""  # the test output that says which weights are the best
+    rate: float = 0  # the learning rate that suits AdamW, if it is not the usual one
 
 
 class _Input(NamedTuple):
@@ -133,9 +134,9 @@ class _Completion:
         if not has_loss:
             self._add_loss(self._probe(declared), classes)
         if trains or not has_loss:
-            self._add_fillers(has_loss)
+            self.notes += add_fillers(self.layers, has_loss)
             if not (self.options.weights or (has_loss and trained)):
-                self._thaw_batch_norm(has_loss)
+                self.notes += thaw_batch_norm(self.layers, has_loss)
         graph = self._probe(declared)
         supply.cut_to(self._add_accuracy(graph))
 
@@ -298,38 +299,34 @@ class _Completion:
             self.notes.append(f"Added the Accuracy layer {quoted(accuracy.name)}.")
         return shape[axis] if -len(shape) <= axis < len(shape) else None
 
-    def _add_fillers(self, has_loss: bool) -> None:
-        """A deploy net expects trained weights, so it may lack them."""
-        weighted = [
-            (layer, getattr(layer, name))
-            for layer in self.layers
-            for name in ("convolution_param", "inner_product_param", "embed_param", "recurrent_param")
-            if layer.HasField(name) and layer.type != "Im2col"
-        ]
-        bare = [
-            (layer, param)
-            for layer, param in weighted
-            if not (param.HasField("weight_filler") or layer.blobs)
-        ]
-        if has_loss and len(bare) < len(weighted):  # its author chose which layers start at zero
-            return
-        for layer, param in bare:
-            param.weight_filler.type = "xavier" if layer is weighted[-1][0] else "msra"
-        if bare:
-            self.notes.append(f"Gave a weight filler to {_listed([layer for layer, _ in bare])}.")
 
-    def _thaw_batch_norm(self, has_loss: bool) -> None:
-        norms = [layer for layer in self.layers if layer.type == "BatchNorm" and not layer.blobs]
-        if has_loss:  # it was written to be trained, so what it does say stands
-            norms = [layer for layer in norms if not layer.batch_norm_param.ListFields()]
-        for layer in norms:
-            layer.batch_norm_param.ClearField("use_global_stats")
-            if not layer.batch_norm_param.HasField("moving_average_fraction"):
-                layer.batch_norm_param.moving_average_fraction = (
-                    0.9  # the default lags far behind a short run
-                )
-        if norms:
-            self.notes.append(f"Set BatchNorm to gather its statistics in {_listed(norms)}.")
+def add_fillers(layers: list[LayerParameter], has_loss: bool) -> list[str]:
+    """A deploy net expects trained weights, so it may lack them. Gives the notes."""
+    weighted = [
+        (layer, getattr(layer, name))
+        for layer in layers
+        for name in ("convolution_param", "inner_product_param", "embed_param", "recurrent_param")
+        if layer.HasField(name) and layer.type != "Im2col"
+    ]
+    bare = [
+        (layer, param) for layer, param in weighted if not (param.HasField("weight_filler") or layer.blobs)
+    ]
+    if has_loss and len(bare) < len(weighted):  # its author chose which layers start at zero
+        return []
+    for layer, param in bare:
+        param.weight_filler.type = "xavier" if layer is weighted[-1][0] else "msra"
+    return [f"Gave a weight filler to {_listed([layer for layer, _ in bare])}."] if bare else []
+
+
+def thaw_batch_norm(layers: list[LayerParameter], has_loss: bool) -> list[str]:
+    norms = [layer for layer in layers if layer.type == "BatchNorm" and not layer.blobs]
+    if has_loss:  # it was written to be trained, so what it does say stands
+        norms = [layer for layer in norms if not layer.batch_norm_param.ListFields()]
+    for layer in norms:
+        layer.batch_norm_param.ClearField("use_global_stats")
+        if not layer.batch_norm_param.HasField("moving_average_fraction"):
+            layer.batch_norm_param.moving_average_fraction = 0.9  # the default lags far behind a short run
+    return [f"Set BatchNorm to gather its statistics in {_listed(norms)}."] if norms else []
 
 
 def _listed(layers: list[LayerParameter]) -> str:

@@ -12,12 +12,16 @@ _PREDICTORS = {"SoftmaxWithLoss": "Softmax", "InfogainLoss": "Softmax", "Sigmoid
 
 
 def deploy_net(name: str, layers: list[LayerParameter], shapes: Mapping[str, Shape]) -> NetParameter:
-    """Those of `layers` that compute what the main losses judge, from an Input layer with a batch of one."""
+    """Those of `layers` that give boxes, or else what the main losses judge, from an Input layer with a batch
+    of one.
+    """
     losses = [layer for layer in layers if nets.is_loss(layer) and layer.bottom]
     losses = [layer for layer in losses if nets.is_judge(layer) and len(layer.bottom) > 1] or losses
     heaviest = max(map(_weight, losses), default=0)
     main = [layer for layer in losses if _weight(layer) == heaviest]
-    wanted = {layer.bottom[0] for layer in main} or {top for layer in layers[-1:] for top in layer.top}
+    detections = {top for layer in layers if layer.type == "DetectionOutput" for top in layer.top}
+    wanted = detections or {layer.bottom[0] for layer in main}
+    wanted = wanted or {top for layer in layers[-1:] for top in layer.top}
     kept: list[LayerParameter] = []
     for layer in reversed(layers):
         if wanted.intersection(layer.top):
@@ -38,12 +42,15 @@ def deploy_net(name: str, layers: list[LayerParameter], shapes: Mapping[str, Sha
         if sources[0].HasField("transform_param") and _is_caffes(transform):
             # Only a note to Caffe, but our commands apply it to weights that have no record.
             source.transform_param.CopyFrom(transform)
-            for field in "mirror", "rgb", "augment_param":
-                source.transform_param.ClearField(field)
+            for setting, _ in transform.ListFields():
+                if setting.name == "mirror" or setting.number >= 1000:  # those are not Caffe's
+                    source.transform_param.ClearField(setting.name)
     net.layer.extend(body)
     for layer in net.layer:
         for field in "include", "exclude", "loss_weight", "propagate_down":
             layer.ClearField(field)
+        if layer.detection_output_param.HasField("save_output_param"):  # it is for the test set
+            layer.detection_output_param.ClearField("save_output_param")
     for loss in main:
         if loss.type in _PREDICTORS:
             prob = nets.unused_name(net, "prob")

@@ -1,4 +1,4 @@
-"""How a classifier does on each class: what `minicaffe test` reports besides the means of the outputs."""
+"""How a net does on each class: what `minicaffe test` reports besides the means of the outputs."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from rich.cells import cell_len, set_cell_size
 
 from minicaffe.errors import printable
 from minicaffe.graph import Node
+from minicaffe.layers.data import preprocessing_of
 from minicaffe.layers.feed import Feed
+from minicaffe.layers.forks.detection_evaluate import average_precisions
 from minicaffe.net import Net
 from minicaffe.training.completion import BY_CLASS
+from minicaffe.training.detection import AP_VERSION
 
 MISTAKES = 32  # that are kept
 MOST_IN_MATRIX = 256  # classes
@@ -26,9 +29,11 @@ class Mistake(NamedTuple):
     values: np.ndarray | None  # the net's input
 
 
-def evaluator(net: Net, items: int | None) -> Classification | None:
-    """For a net that compares class scores with labels. Only the first `items` count, if that is given."""
+def evaluator(net: Net, items: int | None, ap_version: str = AP_VERSION) -> Classification | Detection | None:
+    """For a net that compares class scores or boxes with labels. Only the first `items` count, if given."""
     nodes = [node for node in net.graph.nodes if len(node.bottoms) > 1]
+    for node in (node for node in nodes if node.type == "DetectionEvaluate"):
+        return Detection(net, node, ap_version)
     judges = [x for x in nodes if x.type == "Accuracy"] or [x for x in nodes if x.type in BY_CLASS]
     return Classification(net, judges[-1], items) if judges else None
 
@@ -158,6 +163,41 @@ class Classification:
         lines.append("")
         return lines + [
             f"{title:<{width}}{_text(record[key]):>11}" for key, title in totals.items() if key in record
+        ]
+
+
+class Detection:
+    """Unlike the solver's mean, `mAP` leaves out the classes that have no box in the test set."""
+
+    def __init__(self, net: Net, judge: Node, ap_version: str) -> None:
+        self.net, self.judge, self.ap_version, self.tops = net, judge, ap_version, list[np.ndarray]()
+        self.names = preprocessing_of((node.layer for node in net.graph.nodes), next(iter(net.blobs))).classes
+
+    def add(self) -> None:
+        self.tops.append(np.array(self.net.blobs[self.judge.tops[0]].data).reshape(-1, 5))
+
+    def record(self) -> dict[str, Any]:
+        totals = np.concatenate([top[top[:, 0] == -1] for top in self.tops])
+        classes: list[dict[str, Any]] = []
+        for label, value in average_precisions(self.tops, self.ap_version).items():
+            count = int(totals[totals[:, 1] == label, 2].sum())
+            name = self.names[label] if label < len(self.names) else str(label)
+            classes.append({"name": name, "AP": value if count else None, "count": count})
+        values = [row["AP"] for row in classes if row["count"]]
+        return {"mAP": sum(values) / len(values) if values else None, "classes": classes}
+
+    def table(self) -> list[str]:
+        record = self.record()
+        width = max(11, *(cell_len(printable(row["name"])) for row in record["classes"]))
+        lines = [
+            f"{set_cell_size(printable(row['name']), width)}{_text(row['AP']):>11}{row['count']:>11,}"
+            for row in record["classes"]
+        ]
+        return [
+            f"{'class':<{width}}{'AP':>11}{'count':>11}",
+            *lines,
+            "",
+            f"{'mAP':<{width}}{_text(record['mAP']):>11}",
         ]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from minicaffe.data import feed
 from minicaffe.data.preprocessing import Preprocessing
+from minicaffe.data.transform import crop_of
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats import prototxt
 from minicaffe.formats.document import Document
@@ -19,7 +20,8 @@ from minicaffe.layers.data import preprocessing_of
 from minicaffe.log import logger
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import TEST, NetState
-from minicaffe.training import nets, preparation, pretrained
+from minicaffe.solver.scores import Scores
+from minicaffe.training import detection, nets, preparation, pretrained
 from minicaffe.training.completion import complete, exact_batch_size, open_inputs
 from minicaffe.training.folder import RunFolder
 from minicaffe.training.models import NET, file_meant
@@ -49,7 +51,13 @@ def net_to_score(file: Path, options: Options, state: NetState) -> tuple[Net, in
         raise CaffeError("there are no weights to test", help="give --weights, or a training run's folder")
     if (options.data or options.preprocessing) and _feed_instead(net, state, options, run):
         options = Options()
-    done = complete(net, dataclasses.replace(options, weights=weights), [state])
+    options = dataclasses.replace(options, weights=weights)
+    if detection.is_open(net, state):
+        done = detection.complete(net, options, [state], weights)
+    elif detection.takes_boxes(net, state):
+        done = detection.fed_instead(net, options, state)
+    else:
+        done = complete(net, options, [state])
     if done.supply:
         say(done.supply.note())
     if preparation.ASSUMED in done.notes:
@@ -77,8 +85,8 @@ def _feed_instead(net: Document, state: NetState, options: Options, run: RunFold
     dataset = feed.dataset_of(source, TEST, tops, names)
     shapes = [tuple(shape.dim) for shape in param.shape] or feed.column_shapes(dataset, [None] * len(tops))
     known = Preprocessing.load(run.path) if run.is_run else preparation.of_feed(layer, net.folder, flags)
-    crop = layer.transform_param.crop_size
-    feeding = preparation.Feeding(known, (shapes[0][0], crop, crop) if crop else shapes[0], dataset, **flags)
+    crop = crop_of(layer.transform_param)
+    feeding = preparation.Feeding(known, (shapes[0][0], *crop) if crop else shapes[0], dataset, **flags)
     shapes[0] = feeding.shape
     if options.data:
         size = exact_batch_size(feed.describe(options.data, TEST, tops).items, param.batch_size)
@@ -109,27 +117,37 @@ def net_to_time(file: Path, batch_size: int | None, state: NetState) -> Net:
     return Net(net, state.phase, state.level, state.stage)
 
 
-def score(net: Net, batches: int, watch: Callable[[], None] = lambda: None) -> dict[str, np.ndarray]:
+def score(
+    net: Net, batches: int, watch: Callable[[], None] = lambda: None, ap_version: str = detection.AP_VERSION
+) -> dict[str, np.ndarray]:
     """The mean of each output. `watch` is called after each batch."""
     say(f"Running for {batches} iterations.")
-    loss, sums = 0.0, dict[str, np.ndarray]()
+    loss, scores = 0.0, Scores(net, ap_version)
     for batch in range(batches):
         loss += net._forward(0, len(net.layers) - 1)
         watch()
-        for name in net.outputs:
-            values = net.blobs[name].data.astype(np.float64).ravel()
-            if len(sums.get(name, values)) != len(values):
-                message = f"output {quoted(name)} changes shape between batches, so it has no mean"
-                raise CaffeError(message, help="read it with a Silence layer")
-            sums[name] = sums.get(name, 0) + values
-            for value in values:
+        outputs = {name: net.blobs[name].data for name in net.outputs}
+        scores.add(outputs)
+        for name in (name for name in outputs if name not in scores.detections):
+            for value in outputs[name].ravel():
                 logger.info("Batch %d, %s = %g", batch, name, value)
     logger.info("Loss: %g", loss / batches)
-    for name, total in sums.items():
+    means = {name: mean.ravel() for name, mean in scores.means().items()}
+    for name, mean in means.items():
         weight = net.blob_loss_weights[name]
-        for value in total / batches:
+        for value in mean:
             say(f"{name} = {value:g}" + (f" (* {weight:g} = {weight * value:g} loss)" if weight else ""))
-    return {name: total / batches for name, total in sums.items()}
+    return means
+
+
+def ap_version_of(file: Path) -> str:
+    """The kind of average precision: a run's own, or else that of VOC from 2010."""
+    run = RunFolder(file)
+    return (
+        str(prototxt.read_solver(run.file("solver.prototxt")).message.ap_version)
+        if run.is_run
+        else detection.AP_VERSION
+    )
 
 
 def time_passes(net: Net, iterations: int) -> None:

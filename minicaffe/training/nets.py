@@ -32,7 +32,7 @@ def is_loss(layer: LayerParameter) -> bool:
 
 def is_judge(layer: LayerParameter) -> bool:
     """Whether the layer compares its first bottom with the truth in its others."""
-    return layer.type == "Accuracy" or layer.type.endswith("Loss") or is_loss(layer)
+    return layer.type in ("Accuracy", "DetectionEvaluate") or layer.type.endswith("Loss") or is_loss(layer)
 
 
 def is_source(layer: LayerParameter) -> bool:
@@ -92,7 +92,7 @@ def anchored(net: Document) -> Any:
     """The net's message with absolute paths to its data, so that it works from another folder."""
     message = copy.deepcopy(net.message)
     for param in itertools.chain.from_iterable(map(_messages_of, message.layer)):
-        for name in "source", "mean_file", "root_folder":
+        for name in "source", "mean_file", "root_folder", "label_map_file", "name_size_file":
             if path := getattr(param, name, ""):
                 with suppress(MissingData):
                     # Caffe joins a root folder to a file's name without adding a slash.

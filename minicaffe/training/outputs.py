@@ -11,8 +11,9 @@ from minicaffe.formats import prototxt
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import resolve
 from minicaffe.layers.data import preprocessing_of
+from minicaffe.layers.registry import chosen_fork
 from minicaffe.net import Net
-from minicaffe.proto.caffe_pb2 import TEST, NetState
+from minicaffe.proto.caffe_pb2 import TEST, NetParameter, NetState
 from minicaffe.solver import Solver, settings
 from minicaffe.training import nets
 from minicaffe.training.deploy import deploy_net
@@ -22,9 +23,16 @@ from minicaffe.training.terminal import say
 
 
 def write_files(folder: RunFolder, plan: Plan, solver: Solver) -> None:
-    prototxt.write(nets.anchored(plan.net), folder.file("net.prototxt"))
+    prototxt.write(_with_fork(nets.anchored(plan.net)), folder.file("net.prototxt"))
     _write_solver(folder, plan)
     _write_deploy(folder, (solver.test_nets or [solver.net])[-1])
+
+
+def _with_fork(net: NetParameter) -> NetParameter:
+    """So that the run is read as it was trained, with no flag."""
+    if fork := net.fork or chosen_fork():
+        net.fork = fork
+    return net
 
 
 def _write_solver(folder: RunFolder, plan: Plan) -> None:
@@ -32,7 +40,8 @@ def _write_solver(folder: RunFolder, plan: Plan) -> None:
     param = copy.deepcopy(plan.solver.message)
     own = len(param.test_net) + len(param.test_net_param)
     test_nets = [
-        nets.anchored(choice.document) for choice in settings.nets(plan.solver, plan.net)[1 : 1 + own]
+        _with_fork(nets.anchored(choice.document))
+        for choice in settings.nets(plan.solver, plan.net)[1 : 1 + own]
     ]
     for field in (*settings.TRAIN_NET_FIELDS, "test_net", "test_net_param"):
         param.ClearField(field)
@@ -49,13 +58,18 @@ def _write_deploy(folder: RunFolder, net: Net) -> None:
     graph = net.graph
     written = nets.anchored(graph.document).layer
     layers = [written[node.origin] for node in graph.nodes if node.origin is not None]
+    tested = nets.layers_in(Document(NetParameter(layer=written)), NetState(phase=TEST))
+    if any(layer.type == "DetectionOutput" for layer in tested) and graph.phase != TEST:
+        layers = tested  # a run with no tests
     deploy = Document(deploy_net(graph.name, layers, {name: tuple(b.shape) for name, b in net.blobs.items()}))
+    if graph.document.message.fork:
+        deploy.message.fork = graph.document.message.fork
     inputs = [top for layer in deploy.message.layer if layer.type == "Input" for top in layer.top]
     if inputs:
         state = NetState(phase=TEST)
         single = nets.with_batch_size(deploy, state, 1)
         deploy = deploy if nets.outline(single, state).errors else single
-    prototxt.write(deploy.message, folder.file("deploy.prototxt"))
+    prototxt.write(_with_fork(deploy.message), folder.file("deploy.prototxt"))
     steps = preprocessing_of([node.layer for node in graph.nodes], next(iter(inputs), ""))
     steps.save(folder.path)
     if steps.trained_on == "pixels":

@@ -19,7 +19,7 @@ from minicaffe.graph import Graph
 from minicaffe.layers.base import Family
 from minicaffe.proto.caffe_pb2 import TEST, NetParameter, NetState, SolverParameter
 from minicaffe.solver import settings
-from minicaffe.training import defaults, nets, pretrained, recipe
+from minicaffe.training import defaults, detection, nets, pretrained, recipe
 from minicaffe.training.completion import Completed, complete
 from minicaffe.training.folder import RunFolder
 from minicaffe.training.options import Options
@@ -64,7 +64,13 @@ def make_plan(file: Path, options: Options, earlier: RunFolder | None = None) ->
     trained = _trained(solver, options, earlier)
     if options.freeze and not (trained or earlier):
         raise CaffeError("--freeze would keep layers at random values", help="add --pretrained or --weights")
-    done = complete(net, options, states, trained)
+    if detection.is_open(net, train_state):
+        done = detection.complete(net, options, states, trained)
+        options = detection.left_to_recipe(done, options)
+        if not param.HasField("ap_version"):
+            param.ap_version = detection.AP_VERSION
+    else:
+        done = complete(net, options, states, trained)
     recipe.apply(done, options, train_state)
     if options.epochs:
         param.max_iter = math.ceil(options.epochs * _epoch(param, nets.outline(done.net, train_state)))
@@ -138,6 +144,8 @@ def _fill_gaps(
             is_normalised = any(
                 node.layer.family == Family.NORMALIZATION and node.params for node in graph.nodes
             )
+            if done.rate and not (param.HasField("base_lr") or param.HasField("type")):
+                param.base_lr = done.rate
             defaults.fill_fine_tuning(param, _epoch(param, graph), is_normalised)
         if not param.HasField("max_iter"):
             is_sample = any(node.type == "Feed" and not node.spec.feed_param.source for node in graph.nodes)

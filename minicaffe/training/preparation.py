@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from minicaffe.backends.ops import Shape
 from minicaffe.data.datasets import Dataset, ImageFiles
 from minicaffe.data.preprocessing import Preprocessing
-from minicaffe.data.transform import Transform, read_mean
+from minicaffe.data.transform import Transform, crop_of, read_mean
 from minicaffe.errors import CaffeError, MissingData, quoted, shape_text
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import PathLike, resolve
@@ -83,7 +83,7 @@ def noted(
         if layer.type == "Input" and layer.HasField("transform_param"):
             steps = _of_transform(layer.transform_param, folder, flags)
             sides = [tuple(shape.dim[2:]) for shape in layer.input_param.shape[:1]]
-            return dataclasses.replace(steps, crop=0) if sides == [(steps.crop, steps.crop)] else steps
+            return dataclasses.replace(steps, crop=0) if sides == [steps.crop_sides] else steps
     return None
 
 
@@ -98,7 +98,7 @@ def _of_transform(param: TransformationParameter, folder: Path, flags: Collectio
         raise
     return Preprocessing(
         order="RGB" if param.rgb else "BGR",
-        crop=param.crop_size,
+        crop=param.crop_size or crop_of(param) or 0,
         mean=mean,
         mean_file=resolve(param.mean_file, folder).absolute() if param.mean_file else None,
         scale=param.scale,
@@ -167,7 +167,7 @@ def for_input(known: Preprocessing, declared: Shape) -> Preprocessing:
     if known.trained_on != "pixels":
         return known
     item = known.shape or (*declared[:1], *(known.size or declared[1:]))
-    if declared in (item, (item[0], known.crop, known.crop)):
+    if declared in (item, (item[0], *known.crop_sides)):
         return known
     return dataclasses.replace(known, size=None, shape=declared, crop=0)
 
@@ -180,19 +180,18 @@ def as_record(steps: Preprocessing, declared: Shape) -> LayerParameter:
     layer = LayerParameter(name="minicaffe_preprocessing", type="Feed")
     layer.feed_param.shape.add(dim=steps.shape or (*declared[:1], *(steps.size or declared[1:])))
     layer.feed_param.class_name.extend(steps.classes)
-    _write_steps(steps, layer)
+    write_steps(steps, layer)
     layer.transform_param.rgb = steps.order == "RGB"
     return layer
 
 
-def _write_steps(steps: Preprocessing, layer: LayerParameter, pixels: bool = True) -> None:
+def write_steps(steps: Preprocessing, layer: LayerParameter, pixels: bool = True) -> None:
     param = layer.transform_param
     if steps.scale != 1 or pixels:
         param.scale = steps.scale
     if steps.crop_fraction and pixels:
         layer.feed_param.crop_fraction = steps.crop_fraction
-    if steps.crop:
-        param.crop_size = steps.crop
+    steps.write_crop(param)
     if steps.mean is not None and steps.mean.ndim == 1:
         param.mean_value.extend(steps.mean.tolist())
     elif steps.mean is not None:
@@ -230,8 +229,11 @@ class Feeding:
     @property
     def input_shape(self) -> Shape:
         """Of the items that the net gets."""
-        crop = 0 if self.is_prepared else self.steps.crop
-        return (self.shape[0], crop, crop) if crop else self.shape
+        return (
+            (self.shape[0], *self.steps.crop_sides)
+            if self.steps.crop and not self.is_prepared
+            else self.shape
+        )
 
     def _shape(self, declared: Shape) -> Shape:
         steps = self.steps
@@ -251,13 +253,13 @@ class Feeding:
     def write_into(self, layer: LayerParameter) -> None:
         """Set the layer's `transform_param`. What that says of augmentation stays."""
         steps, param = self.steps, layer.transform_param
-        for name in ("scale", "crop_size", "mean_file", "mean_value", "std_value", "rgb"):
+        for name in ("scale", "crop_size", "crop_h", "crop_w", "mean_file", "mean_value", "std_value", "rgb"):
             param.ClearField(name)
         if self.is_prepared:
             first = self.dataset.read(np.arange(min(len(self.dataset), 32)), self.dataset.shapes[:1])[0]
             steps.refuse_raw_pixels(first, layer.feed_param.source)
         else:
-            _write_steps(steps, layer, self.dataset.holds_pixels)
+            write_steps(steps, layer, self.dataset.holds_pixels)
             if self.order and len(self.shape) == 3 and self.shape[0] == 3:
                 param.rgb = self.order == "RGB"
         if not param.ListFields():

@@ -37,11 +37,14 @@ MODELS = {
     "mobilenet_v2": Pretrained("timm/mobilenetv2_100.ra_in1k", 0.875, "conv_stem"),
     "mobilenet_v3_small": Pretrained("timm/mobilenetv3_small_100.lamb_in1k", 0.875, "conv_stem"),
 }
+BACKBONES = {"ssd": "mobilenet_v2"}  # of the models that have only their first layers pretrained
 
 
 def model_named(name: str) -> Pretrained:
+    name = BACKBONES.get(name, name)
     if name not in MODELS:
-        cure = f"--pretrained is for {', '.join(MODELS)}; give other nets their weights with --weights"
+        names = ", ".join([*MODELS, *BACKBONES])
+        cure = f"--pretrained is for {names}; give other nets their weights with --weights"
         raise CaffeError(f"there are no pretrained weights for a net named {quoted(name)}", help=cure)
     return MODELS[name]
 
@@ -61,7 +64,7 @@ def preprocessing(name: str) -> Preprocessing:
 
 def applies(net: Document, weights: Iterable[PathLike]) -> bool:
     """Whether these are timm's weights for a bundled model, however they were fetched."""
-    return net.message.name in MODELS and any(map(is_state_dict, weights))
+    return net.message.name in (*MODELS, *BACKBONES) and any(map(is_state_dict, weights))
 
 
 def weights_for(name: str) -> Path:

@@ -154,7 +154,8 @@ def test_suspect_settings_are_noted():
         ('mean_value: 1 mean_file: "m"', "both given"),
         ("force_color: true force_gray: true", "both set"),
         ('mean_file: "absent"', "cannot find"),
-        ("crop_h: 3", "SSD"),
+        ("crop_h: 3", "both a height and a width"),
+        ("expand_param { }", "only the AnnotatedData layer"),
     ],
 )
 def test_a_bad_transform_is_explained(database, transform, message):

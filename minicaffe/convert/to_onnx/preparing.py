@@ -58,8 +58,9 @@ def prepared(b: Builder, image: Value, steps: Preprocessing, declared: Shape) ->
         for size in dict.fromkeys(sizes):
             x = x.op("Resize", None, None, b.sizes(x.shape(0, 2), *size), mode="linear").op("Round")
     if steps.crop:
-        start = (x.shape(2) - steps.crop) / 2
-        x = x.op("Slice", start, start + steps.crop, [2, 3])
+        sides = np.array(steps.crop_sides, np.int64)
+        start = (x.shape(2) - sides) / 2
+        x = x.op("Slice", start, start + sides, [2, 3])
     if (mean := steps.transform.mean_for(declared)) is not None:
         x = x - mean
     return x * np.asarray(steps.transform.gain(declared))

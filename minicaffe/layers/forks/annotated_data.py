@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 
 import numpy as np
@@ -14,6 +15,10 @@ from minicaffe.data.box_folders import BoxFolder
 from minicaffe.data.databases import Database, backend_of, open_database
 from minicaffe.data.order import BATCH, Order, generator
 from minicaffe.data.prefetch import parallel_map
+from minicaffe.data.preprocessing import Preprocessing
+from minicaffe.data.transform import crop_of
+from minicaffe.errors import MissingData
+from minicaffe.formats.paths import resolve
 from minicaffe.layers.data import Stored
 from minicaffe.layers.forks.box_augmentation import Samplers, fitted, sampled, within
 from minicaffe.layers.forks.listed import Finishing, stacked
@@ -47,10 +52,12 @@ class AnnotatedData(Stored):
             "expand_param",
             "crop_h",
             "crop_w",
+            "rgb",
+            "std_value",
         )
         self.finishing = Finishing(self, own)
         self.transform = wanted = self.spec.transform_param
-        self.crop = (wanted.crop_size,) * 2 if wanted.crop_size else (wanted.crop_h, wanted.crop_w)
+        self.crop = crop_of(wanted)
         self.channels = 3 if wanted.force_color else 1 if wanted.force_gray else None
         resize, samplers = wanted.resize_param, self.spec.annotated_data_param.batch_sampler
         noises = [
@@ -66,7 +73,7 @@ class AnnotatedData(Stored):
                 "resize_param",
                 resize.resize_mode == ResizeParameter.FIT_SMALL_SIZE
                 and self.batch_size > 1
-                and not all(self.crop),
+                and not self.crop,
                 "with FIT_SMALL_SIZE needs a batch_size of 1",
             ),
             (
@@ -80,6 +87,7 @@ class AnnotatedData(Stored):
                 "needs a max_expand_ratio of at least 1",
             ),
             ("noise_param", noises, "is not supported"),
+            ("std_value", not all(0 < value < math.inf for value in wanted.std_value), "must be above 0"),
         ):
             if is_wrong:
                 raise self.error(f"transform_param.{field}", f"{field} {message}")
@@ -95,7 +103,46 @@ class AnnotatedData(Stored):
     @cached_property
     def store(self) -> Database | BoxFolder:
         path = self.source()
-        return open_database(path) if backend_of(path) else BoxFolder(path, self.phase == TRAIN)
+        if backend_of(path):
+            return open_database(path)
+        return BoxFolder(path, self.phase == TRAIN, self.spec.annotated_data_param.holdout, self.labels)
+
+    @cached_property
+    def labels(self) -> dict[str, int]:
+        """The classes' numbers, if the settings name them."""
+        own = self.spec.annotated_data_param
+        if own.label_map_file and not own.class_name:
+            return box_files.read_label_map(resolve(own.label_map_file, self.context.folder))
+        return {name: label for label, name in enumerate(own.class_name, 1)}
+
+    def item_count(self) -> int:
+        return len(self.store)
+
+    @property
+    def has_random_order(self) -> bool:
+        return bool(self.param.shuffle)
+
+    def preprocessing(self) -> Preprocessing:
+        wanted, (channels, *size) = self.transform, self._shapes[0][1:]
+        if self.crop or wanted.resize_param.resize_mode != ResizeParameter.WARP:
+            return super().preprocessing()  # boxes could not be put back in their places
+        names = {0: "background"}
+        with suppress(MissingData):  # a database needs no label map
+            labels = self.store.labels if isinstance(self.store, BoxFolder) else self.labels
+            names = {label: name for name, label in labels.items()} | names
+        means = self.finishing.channel_means(channels) if wanted.mean_value else None
+        return Preprocessing(
+            channels=channels,
+            order="RGB" if wanted.rgb else "BGR",
+            size=tuple(size),
+            mean=self.finishing.mean_image.reshape(channels, *size) if wanted.mean_file else means,
+            std=np.array(wanted.std_value, np.float32) if wanted.std_value else None,
+            scale=wanted.scale,
+            trained_on="pixels",
+            classes=tuple(names.get(label, str(label)) for label in range(max(names) + 1))
+            if max(names)
+            else (),
+        )
 
     @cached_property
     def order(self) -> Order:
@@ -117,19 +164,22 @@ class AnnotatedData(Stored):
 
     def prepared(self, item: Item, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         (image, objects), wanted = item(), self.transform
+        order = slice(None, None, -1 if wanted.rgb else 1)  # of the channels
         fill = (
             self.finishing.mean_image.reshape(len(image), -1).mean(axis=1)
             if wanted.mean_file
             else self.finishing.channel_means(len(image))
         )
-        image, objects = sampled(image, objects, wanted, self.samplers, fill, random)
+        image, objects = sampled(image, objects, wanted, self.samplers, fill[order], random)
         if wanted.HasField("resize_param"):
             image, objects = fitted(image, objects, wanted.resize_param, random)
         _, rows, columns = window = self.finishing.window(
             image.shape[1:], self.crop, random if self.phase == TRAIN else None
         )
         region = np.array([columns.start, rows.start, columns.stop, rows.stop]) / (image.shape[:0:-1] * 2)
-        image, objects = self.finishing.centred(image)[window], within(objects, region, wanted)
+        image, objects = self.finishing.centred(image[order])[window], within(objects, region, wanted)
+        if wanted.std_value:
+            image /= self.finishing.for_channels("std_value", len(image))[:, None, None]
         if self.finishing.mirrors(random):
             image, objects[:, [2, 4]] = image[..., ::-1], 1 - objects[:, [4, 2]]
         return image, objects

@@ -102,11 +102,14 @@ class Finishing:
         return mean.astype(np.float32)
 
     def channel_means(self, channels: int) -> np.ndarray:
+        return self.for_channels("mean_value", channels)
+
+    def for_channels(self, field: str, channels: int) -> np.ndarray:
         """Too few values are repeated, as for a stack of frames."""
-        values = np.array(self.param.mean_value or [0], np.float32)
+        values = np.array(getattr(self.param, field) or [0], np.float32)
         if channels % len(values):
-            message = f"there are {len(values)} mean values for {channels} channels"
-            raise self.layer.error("transform_param.mean_value", message, "give one, or one for each channel")
+            message = f"there are {len(values)} {field.replace('_', ' ')}s for {channels} channels"
+            raise self.layer.error(f"transform_param.{field}", message, "give one, or one for each channel")
         return np.tile(values, channels // len(values))
 
     def centred(self, item: np.ndarray) -> np.ndarray:
@@ -123,8 +126,10 @@ class Finishing:
         return (item - mean) * np.float32(self.param.scale)
 
     def window(self, size: Shape, crop: Shape, random: np.random.Generator | None) -> tuple[Any, ...]:
-        """Where to crop the last two axes: at random, or else in the centre. A crop of 0 keeps all."""
-        if not all(crop):
+        """Where to crop the last two axes: at random, or else in the centre. An empty crop, or one of 0,
+        keeps all.
+        """
+        if not (crop and all(crop)):
             crop = size
         if crop[0] > size[0] or crop[1] > size[1]:
             message = f"a crop of {shape_text(crop)} does not fit in an image of {shape_text(size)}"
