@@ -116,9 +116,14 @@ def new_file(folder: Path) -> Path:
     path = folder / f"caffe.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}"
     link = folder / "caffe.INFO"
     with contextlib.suppress(OSError):  # it may be another user's
-        if link.is_symlink():
-            link.unlink()
-        link.symlink_to(path.name)
+        if sys.platform == "win32":  # where few may make a symbolic link
+            path.touch()
+            link.unlink(missing_ok=True)
+            link.hardlink_to(path)
+        else:
+            if link.is_symlink():
+                link.unlink()
+            link.symlink_to(path.name)
     return path
 
 

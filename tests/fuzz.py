@@ -12,7 +12,6 @@ import io
 import logging
 import random
 import re
-import resource
 import sys
 import tempfile
 import time
@@ -175,6 +174,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=list(targets()), default=list(targets()))
     args = parser.parse_args()
+    import resource  # which Windows lacks, and the tests that use this file do not need
+
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     logger.setLevel(logging.ERROR)
     faulthandler.enable()

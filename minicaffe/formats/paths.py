@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shutil
@@ -51,7 +52,9 @@ def reporting(action: str, path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CaffeError(f"cannot {action} {quoted(path)}: {error.strerror or error}") from error
+        is_folder = action == "open" and os.path.isdir(path)  # which Windows reports as a lack of permission
+        reason = os.strerror(errno.EISDIR) if is_folder else error.strerror or error
+        raise CaffeError(f"cannot {action} {quoted(path)}: {reason}") from error
 
 
 def read_text(path: PathLike, limit: int | None = None) -> str:

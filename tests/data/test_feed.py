@@ -142,7 +142,7 @@ def test_class_folders_keep_their_numbers_when_the_test_set_lacks_one():
     assert feed.has_test_split("set") and feed.describe("set").names == ["ant", "bee", "cat"]
     assert batch(fed("set", size=4), 0)[1].tolist() == [1, 1, 2, 2]
     assert batch(fed("set/val", size=4, names=["ant", "bee", "cat"]), 0)[1].tolist() == [1, 1, 2, 2]
-    with pytest.raises(CaffeError, match='class "cat" of "set/val" is not in the training data'):
+    with pytest.raises(CaffeError, match='class "cat" of "set.val" is not in the training data'):
         fed("set/val", names=["ant", "bee"])
 
 

@@ -4,8 +4,9 @@ import pytest
 import sketch
 
 from minicaffe import CaffeError
-from minicaffe.convert import to_onnx
 from minicaffe.layers.activations import Power
+
+to_onnx = pytest.importorskip("minicaffe.convert.to_onnx")
 
 BATCH_NORM = "it BatchNorm h > y batch_norm_param { use_global_stats: false }"
 ROWS, IMAGES = (4, 3), (2, 3, 6, 6)

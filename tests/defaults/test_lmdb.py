@@ -13,7 +13,8 @@ from minicaffe import CaffeError
 from minicaffe.data.databases import open_database
 from minicaffe.data.lmdb_file import Tree
 
-VERSIONS = [{}, *[{"lib_version": 1}] * (int(lmdb.__version__.split(".")[0]) >= 3)]
+WRITES_VERSION_1 = int(lmdb.__version__.split(".")[0]) >= 3 and os.name != "nt"  # it fails under Wine
+VERSIONS = [{}, *[{"lib_version": 1}] * WRITES_VERSION_1]
 
 
 def written(count, longest, **options):
@@ -44,6 +45,7 @@ def test_every_record_is_found_from_any_key(count, longest, options):
         assert [next(tree.scan(key + b"\0", False), None)] == (keys[at + 1 : at + 2] or [None])
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there, the file is mostly room to grow")
 def test_a_damaged_file_gives_an_error_or_records_but_never_a_crash():
     written(60, 3000)
     whole, random, errors = Path("db/data.mdb").read_bytes(), np.random.default_rng(0), 0

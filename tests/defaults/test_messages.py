@@ -46,6 +46,8 @@ def first_batch(lines, more=""):
     ],
 )
 def test_a_line_of_a_list_is_refused_for_its_own_fault(lines, message):
+    if os.name == "nt" and "a Windows path" in message:
+        pytest.skip("there, such a path is no fault")
     with pytest.raises(CaffeError, match=message):
         first_batch(lines)
 

@@ -99,6 +99,8 @@ def test_other_layers_that_the_weights_lack_stay_an_error(layers):
     ],
 )
 def test_commands_refuse_a_new_head(tmp_path, capsys, command):
+    if command.startswith("export"):
+        pytest.importorskip("onnx")
     (tmp_path / "new.prototxt").write_text(sketch.text(TRUNK + dense("style", "h", "y", 5)))
     np.save("x.npy", X)
     np.savez("d.npz", x=X.repeat(20, 0), label=np.arange(20) % 5)

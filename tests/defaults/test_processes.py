@@ -40,6 +40,7 @@ def test_a_coordinator_is_all_that_such_a_launcher_needs(monkeypatch):
         asked.append(given)
         raise minicaffe.CaffeError("this is a stand-in")
 
+    pytest.importorskip("jax")
     monkeypatch.setattr("minicaffe.backends.jax.hosts.join", join)
     monkeypatch.setenv("PMI_RANK", "2")
     monkeypatch.setenv("PMI_SIZE", "4")

@@ -17,6 +17,7 @@ with open(Path(__file__).with_name("bvlc_schema.tsv")) as table:
 
 
 def test_generated_files_are_fresh(tmp_path):
+    pytest.importorskip("grpc_tools")
     runpy.run_path(Path(__file__).parents[2] / "proto" / "generate.py")["generate"](tmp_path)
     cure = "run python proto/generate.py"
     assert (tmp_path / "caffe.desc").read_bytes() == (PACKAGE / "caffe.desc").read_bytes(), cure

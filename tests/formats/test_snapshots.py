@@ -45,7 +45,8 @@ def contents(state_path):
 def test_names_and_log_lines_are_caffes(hdf5, suffix, kind, monkeypatch):
     monkeypatch.setattr(logger, "info", (lines := []).append)
     weights, state = map(str, run(1, [5], hdf5=hdf5))
-    assert (weights, state) == (f"out/net_iter_5.caffemodel{suffix}", f"out/net_iter_5.solverstate{suffix}")
+    stem = os.path.join("out", "net_iter_5")
+    assert (weights, state) == (f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}")
     assert len(os.listdir("out")) == 2
     assert read_state(state).learned_net == weights
     assert lines == [
@@ -59,7 +60,7 @@ def test_another_runs_files_move_to_a_numbered_folder(monkeypatch):
     run(1, [5, 10, 15])
     run(2, [5, 10])
     run(3, [5])
-    assert "out/net_previous_1" in lines[0]
+    assert os.path.join("out", "net_previous_1") in lines[0]
     assert contents("out/net_previous_1/net_iter_10.solverstate") == (1, 10)
     assert contents("out/net_previous_2/net_iter_5.solverstate") == (2, 5)
     assert contents("out/net_iter_15.solverstate") == (1, 15)
@@ -113,7 +114,7 @@ def test_a_full_disk_leaves_the_folder_as_it_was(monkeypatch, failing_sync):
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(CaffeError, match="cannot write .*net_iter_5.*No space left"):
         run(2, [5])
-    assert sorted(os.listdir("out")) == before
+    assert sorted(set(os.listdir("out")) - {".net.lock"}) == before  # Windows keeps a held lock in a file
     assert contents(newest("out")) == (1, 5)
 
 
@@ -137,7 +138,7 @@ def test_a_killed_runs_partial_files_are_cleared(tmp_path):
 def test_prefix_falls_back_on_the_solvers_name(given, prefix):
     os.mkdir("a")
     prototxt.write(pb.SolverParameter(snapshot_prefix=given), "a/sgd.prototxt")
-    assert prefix_of(prototxt.read_solver("a/sgd.prototxt")) == prefix
+    assert prefix_of(prototxt.read_solver("a/sgd.prototxt")).replace(os.sep, "/") == prefix
 
 
 def test_an_interrupted_write_keeps_the_old_file(tmp_path):
@@ -148,6 +149,7 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("f", "old")]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs links, modes and named pipes")
 def test_a_write_keeps_links_permissions_and_pipes(tmp_path):
     (tmp_path / "f").touch(0o640)
     os.symlink("f", "link")
@@ -165,7 +167,7 @@ def test_paths_are_tried_in_the_working_directory_and_then_beside_the_file(tmp_p
     os.mkdir("model")
     for name in ("both", "model/both", "model/only"):
         (tmp_path / name).touch()
-    assert [str(paths.resolve(name, "model")) for name in ("both", "only")] == ["both", "model/only"]
+    assert [paths.resolve(name, "model").as_posix() for name in ("both", "only")] == ["both", "model/only"]
     for name in ("neither", ""):
         with pytest.raises(MissingData, match="looked for"):
             paths.resolve(name, "model")

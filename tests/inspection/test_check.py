@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -21,7 +22,7 @@ def check(tmp_path, capsys):
         for name, content in {"file": text, **files}.items():
             (tmp_path / name).write_text(content)
         status = main(["check", str(tmp_path / "file"), *flags])
-        return status, *(stream.replace(f"{tmp_path}/", "") for stream in capsys.readouterr())
+        return status, *(stream.replace(f"{tmp_path}{os.sep}", "") for stream in capsys.readouterr())
 
     return run
 

@@ -135,7 +135,11 @@ def test_top_classes_as_a_table_and_as_json(capsys):
             for c in np.argsort(-row)[:2]
         ]
     table = command(capsys, "photos/a.png", "--labels=labels.txt").out
-    assert table.split()[:3] == ["photos/a.png", f"{expected[0].max():.4f}", str(expected[0].argmax())]
+    assert table.split()[:3] == [
+        str(Path("photos/a.png")),
+        f"{expected[0].max():.4f}",
+        str(expected[0].argmax()),
+    ]
     assert len(table.splitlines()) == 5 and "\x1b" not in table
 
 

@@ -145,7 +145,7 @@ def test_own_parameters(net_of):
 
 def test_a_solver_updates_own_parameters(file_of):
     net = file_of(INPUT + python("Learned", more="loss_weight: 1 param { lr_mult: 2 }"))
-    solver = caffe.get_solver(file_of(f'net: "{net}" base_lr: 0.01 lr_policy: "fixed"'))
+    solver = caffe.get_solver(file_of(f'net: "{net.name}" base_lr: 0.01 lr_policy: "fixed"'))
     solver.net.blobs["x"].data[...] = 1
     solver.step(3)
     assert_allclose(solver.net.params["Learnedy"][0].data, 2 - 3 * 0.02 * 6, rtol=1e-6)

@@ -21,7 +21,7 @@ BASICS = 'base_lr: 0.1 max_iter: 4 lr_policy: "step" stepsize: 2 gamma: 0.5 snap
 
 @pytest.fixture
 def solver_file(file_of):
-    return lambda more="": file_of(f'net: "{file_of(NET)}" {BASICS} {more}')
+    return lambda more="": file_of(f'net: "{file_of(NET).name}" {BASICS} {more}')
 
 
 def weight(solver):
