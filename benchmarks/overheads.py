@@ -73,7 +73,7 @@ def api():
         net.forward(data=x)
         for blobs in net.params.values():
             blobs[0].data[...] *= 0.5
-        passes = (lambda n=net, x=x: n.forward(data=x)), (lambda n=net, last=last: n._engine.forward(0, last))
+        passes = (lambda n=net, x=x: n.forward(data=x)), (lambda n=net, last=last: n.engine.forward(0, last))
         whole, bare = medians(*passes, rounds=15, calls=calls)
         print(f"{name}, after an edit: forward() {1e3 * whole:.3f} ms, the engine {1e3 * bare:.3f} ms")
 

@@ -17,7 +17,7 @@ _HOMES = {
     name: module
     for module, names in {
         "backends": "join_ranks set_device set_mode_cpu set_mode_gpu set_num_threads set_precision "
-        "set_winograd",
+        "set_plain_execution set_winograd",
         "classifier": "Classifier",
         "detector": "Detector",
         "errors": "CaffeError",
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
         set_mode_cpu,
         set_mode_gpu,
         set_num_threads,
+        set_plain_execution,
         set_precision,
         set_winograd,
     )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
-import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ import numpy as np
 from minicaffe import seeds
 from minicaffe.blob import BlobVec
 from minicaffe.engine import report
-from minicaffe.engine.engine import Engine
-from minicaffe.engine.fusion import nodes_of
+from minicaffe.engine.engine import Engine, Position
 from minicaffe.engine.parameters import Parameters
-from minicaffe.engine.stepper import check_param_shapes
+from minicaffe.engine.reshaping import Reshaper
+from minicaffe.engine.timing import Profiler
 from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import AnyPath
@@ -57,20 +57,22 @@ class Net:
         dtype: Any = "float32",
         seed: int | None = None,
     ) -> None:
+        given = set(vars(self))
         phase, level, weights = _sorted_arguments(phase, level, weights)
         document = network_file if isinstance(network_file, Document) else read_net(os.fsdecode(network_file))
-        stages = [stages] if isinstance(stages, str) else stages or ()
+        stages = [stages] if isinstance(stages, str) else list(stages or ())
         graph = self.graph = Graph(
             document, phase, level, stages, seed=seeds.next_seed() if seed is None else seed
         )
         report.check_memory(graph, np.dtype(dtype).itemsize)
-        self._parameters = Parameters(graph, np.dtype(dtype))
-        self._engine = Engine(graph, list(self._parameters.blobs), np.dtype(dtype))
-        self._debug_info: bool = document.message.debug_info
+        self.parameters = Parameters(graph, np.dtype(dtype))
+        self.engine = Engine(graph, list(self.parameters.blobs), np.dtype(dtype))
+        self._reshaper, self._profiler = Reshaper(self.engine.state), Profiler(self.engine)
+        self.debug_info: bool = document.message.debug_info
         self._callbacks: tuple[list[Callback], ...] = ([], [], [], [])
-        self._reviewed = False
+        self.is_reviewed = False  # whether what is suspect in its weights has been said
 
-        self._blobs, self._blob_names = self._engine.blobs, graph.blob_names
+        self._blobs, self._blob_names = self.engine.state.blobs, graph.blob_names
         self._layer_names = [node.name for node in graph.nodes]
         self._layer_indices = {node.name: node.index for node in reversed(graph.nodes)}
         self._blob_loss_weights = [0.0] * len(self._blobs)
@@ -79,7 +81,7 @@ class Net:
                 self._blob_loss_weights[blob] = weight
         self.layers: list[Any] = [
             NetLayer(node.type, blobs) if node.layer.script is None else node.layer.script
-            for node, blobs in zip(graph.nodes, self._parameters.blobs)
+            for node, blobs in zip(graph.nodes, self.parameters.blobs)
         ]
         self.blobs = OrderedDict(zip(self._blob_names, self._blobs))
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers))
@@ -91,6 +93,9 @@ class Net:
         self.bottom_names = OrderedDict((node.name, list(node.bottoms)) for node in graph.nodes)
         self.inputs, self.outputs = list(graph.inputs), list(graph.outputs)
 
+        self._recipe = phase, level, stages, np.dtype(dtype)
+        self._own_attributes = {*vars(self), "_own_attributes"} - given  # a subclass's are copied as they are
+
         report.log_structure(graph)
         for warning in graph.warnings:
             report.log_warning(warning)
@@ -98,12 +103,31 @@ class Net:
             self.copy_from(weights)
 
     def __repr__(self) -> str:
-        count = sum(blob.count for _, _, blob in self._parameters.learnable)
+        count = sum(blob.count for _, _, blob in self.parameters.learnable)
         inputs = ", ".join(f"{name} {shape_text(self.blobs[name].shape)}" for name in self.inputs) or "none"
         return (
             f"<Net {self.graph.name!r} in {('TRAIN', 'TEST')[self.graph.phase]}: {len(self.layers)} layers, "
             f"{count:,} parameters; inputs: {inputs}; outputs: {', '.join(self.outputs) or 'none'}>"
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has this net's weights, inputs and place in its data, and shares nothing with it."""
+        for node in self.graph.nodes:
+            if node.layer.script is not None or node.type == "MemoryData":
+                message = f"a Net with a {node.type} layer cannot be copied or pickled"
+                cure = "save the weights, and build another Net from the prototxt and that file"
+                raise self.graph.blame(node, CaffeError(message, help=cure))
+        position = self.engine.position
+        carried = {node: list(map(np.array, arrays)) for node, arrays in position.carried.items()}
+        params = [[blob.copy_data() for blob in own] for own in self.parameters.blobs]
+        inputs = {name: self.blobs[name].copy_data() for name in self.inputs}
+        self.require_weights()
+        attributes = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
+        graph, definition = self.graph, copy.copy(self.graph.document.message)
+        if graph.fork:
+            definition.fork = graph.fork
+        recipe = definition, graph.document.path, *self._recipe, graph.seed
+        return _rebuilt, (type(self), recipe, params, inputs, position._replace(carried=carried)), attributes
 
     # Passes
 
@@ -116,11 +140,14 @@ class Net:
     ) -> Arrays:
         """Run layers `start` to `end`. Gives copies of the outputs, or of `end`'s tops, and of `blobs`."""
         first, last = self._index(start, 0), self._index(end, len(self.layers) - 1)
+        names = self.outputs if end is None else self.graph.nodes[last].tops
+        return self.engine.lock.run(self._forward_given, first, last, inputs, [*names, *(blobs or ())])
+
+    def _forward_given(self, first: int, last: int, inputs: Mapping[str, Any], names: list[str]) -> Arrays:
         for name, values in self._given(inputs, self.inputs, "Input blob", "inputs", "Input"):
             self.blobs[name].data_slot.write(values)
-        self._forward(first, last)
-        names = self.outputs if end is None else self.graph.nodes[last].tops
-        return {name: self.blobs[name].data_slot.copy() for name in [*names, *(blobs or ())]}
+        self.forward_range(first, last)
+        return {name: self.blobs[name].copy_data() for name in names}
 
     def backward(
         self,
@@ -129,13 +156,21 @@ class Net:
         end: str | None = None,
         **tops: Any,
     ) -> Arrays:
-        """Run back from `start` to `end`. Gives copies of the diffs of the inputs, or of `end`'s bottoms."""
+        """Run back from `start` to `end`. Gives copies of the diffs of the inputs, or of `end`'s bottoms.
+
+        It gives those of `diffs` too, and computes them even where learning has no need of them.
+        """
         first, last = self._index(start, len(self.layers) - 1), self._index(end, 0)
+        names = self.inputs if end is None else self.graph.nodes[last].bottoms
+        return self.engine.lock.run(self._backward_given, first, last, tops, names, list(diffs or ()))
+
+    def _backward_given(
+        self, start: int, end: int, tops: Mapping[str, Any], names: list[str], wanted: list[str]
+    ) -> Arrays:
         for name, values in self._given(tops, self.outputs, "Top diff", "outputs", "Diff"):
             self.blobs[name].diff[...] = values
-        self._backward(first, last)
-        names = self.inputs if end is None else self.graph.nodes[last].bottoms
-        return {name: self.blobs[name].diff.copy() for name in [*names, *(diffs or ())]}
+        self.backward_range(start, end, wanted=[self._blobs.index(self.blobs[name]) for name in wanted])
+        return {name: self.blobs[name].copy_diff() for name in [*names, *wanted]}
 
     def _index(self, name: str | None, default: int) -> int:
         if name is not None and name not in self._layer_indices:
@@ -166,39 +201,51 @@ class Net:
                 raise CaffeError(message, help=f"first call net.blobs[{name!r}].reshape(*array.shape)")
         return list(arrays.items())
 
-    def _forward(self, start: int, end: int) -> float:
-        return float(self._run_forward(start, end))
+    def forward_range(self, first: int, last: int, training: bool = False) -> float:
+        """Run those layers, by their indices, and give their loss. In `training`, an update will follow."""
+        return self.engine.lock.run(self._forward_range, first, last, training)
 
-    def _run_forward(self, start: int, end: int, once: bool = False) -> Any:
-        self._before_pass(start, end)
+    def _forward_range(self, first: int, last: int, training: bool) -> float:
+        self.check_ready(first, last)
         before, after = self._callbacks[:2]
-        if not (before or after or self._debug_info):
-            return self._engine.forward(start, end, once)
+        if not (before or after or self.debug_info):
+            return self.engine.forward(first, last, training)
         loss = 0.0
-        for index in _around(range(start, end + 1), before, after):
-            loss += self._engine.forward(index, index, once)
-            if self._debug_info:
-                report.log_forward(self._engine, self.graph.nodes[index])
+        for index in _around(range(first, last + 1), before, after):
+            loss += self.engine.forward(index, index, training)
+            if self.debug_info:
+                report.log_forward(self.engine.state, self.graph.nodes[index])
         return loss
 
-    def _backward(self, start: int, end: int, once: bool = False) -> None:
-        self._before_pass(end, start)
+    def backward_range(
+        self, start: int, end: int, training: bool = False, wanted: Collection[int] = ()
+    ) -> None:
+        self.engine.lock.run(self._backward_range, start, end, training, wanted)
+
+    def _backward_range(self, start: int, end: int, training: bool, wanted: Collection[int]) -> None:
+        self.check_ready(end, start)
         before, after = self._callbacks[2:]
-        if not (before or after or self._debug_info):
-            self._engine.backward(start, end, once)
+        if not (before or after or self.debug_info):
+            self.engine.backward(start, end, training, wanted)
             return
         for index in _around(range(start, end - 1, -1), before, after):
-            self._engine.backward(index, index, once)
-            if self._debug_info:
-                report.log_backward(self._engine, self.graph.nodes[index])
+            self.engine.backward(index, index, training, wanted)
+            if self.debug_info:
+                report.log_backward(self.engine.state, self.graph.nodes[index])
 
-    def _before_pass(self, first: int, last: int) -> None:
+    @property
+    def is_observed(self) -> bool:
+        """Whether something must happen between one layer and the next."""
+        return self.debug_info or any(self._callbacks)
+
+    def check_ready(self, first: int, last: int) -> None:
+        """Raise if those layers cannot run."""
         if first < 0 or last >= len(self.layers):
             raise IndexError(f"layers {first} to {last} are out of range: the net has {len(self.layers)}")
-        self._parameters.require_loaded(first, last, allow_new_head=True)
-        if not self._reviewed:
-            self._reviewed = True
-            report.review(self._engine)
+        self.parameters.require_loaded(first, last, allow_new_head=True)
+        if not self.is_reviewed:
+            self.is_reviewed = True
+            report.review(self.engine.state)
 
     def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Any) -> Arrays:
         """`forward` for any number of items, a batch at a time."""
@@ -229,40 +276,18 @@ class Net:
 
     def reshape(self) -> None:
         """Give every blob the shape that follows from the inputs', without computing."""
-        self._engine.break_routine()
-        self.graph.infer({name: self.blobs[name].shape for name in self.inputs})
-        for node, blobs in zip(self.graph.nodes, self._parameters.blobs):
-            try:
-                check_param_shapes(node, [blob.shape for blob in blobs])
-            except CaffeError as error:
-                raise self.graph.blame(node, error) from None
-            for blob, shape in zip(node.top_ids, node.top_shapes):
-                self._blobs[blob].reshape(*shape)
+        self.engine.lock.run(self._reshaper.reshape)
 
-    def time_layers(self, iterations: int) -> list[tuple[str, float, float]]:
-        """Each layer's mean seconds forward and backward. A fused chain's count for its first layer."""
-        engine, last = self._engine, len(self.layers) - 1
-        seconds = np.zeros((len(self.layers), 2))
-        self._before_pass(0, last)
-        engine.break_routine()
-        once = self.graph.phase == TRAIN  # as in training, where the weights change between passes
-        for _ in range(iterations):
-            self.clear_param_diffs()
-            passes = (
-                (engine.forward_steps(0, last), engine.forward_step),
-                (engine.backward_steps(last, 0), engine.backward_step),
-            )
-            with engine.running():
-                for side, (steps, run) in enumerate(passes):
-                    for step in steps:
-                        node, began = nodes_of(step)[0], time.perf_counter()
-                        run(step, once)
-                        engine.finish(node)
-                        seconds[node.index, side] += time.perf_counter() - began
-        return [
-            (name, ahead, back)
-            for name, (ahead, back) in zip(self._layer_names, (seconds / iterations).tolist())
-        ]
+    def time_layers(self, iterations: int, backward: bool = True) -> list[tuple[str, float, float]]:
+        """Each layer's mean seconds forward and backward. Work that is fused counts for its first layer."""
+        self.check_ready(0, len(self.layers) - 1)
+        seconds = self.engine.lock.run(self._profiler.time_layers, iterations, backward)
+        return [(name, ahead, back) for name, (ahead, back) in zip(self._layer_names, seconds.tolist())]
+
+    def program_text(self) -> str:
+        """The programs that a pass runs, one op a line. In TRAIN, that is forward and backward."""
+        self.check_ready(0, len(self.layers) - 1)
+        return self.engine.lock.run(self._profiler.program_text)
 
     def before_forward(self, callback: Callback) -> None:
         self._callbacks[0].append(callback)
@@ -281,28 +306,27 @@ class Net:
     def copy_from(self, path: AnyPath) -> None:
         """Load the layers of a weights file, binary or HDF5, that match this net's by name."""
         path = os.fsdecode(path)
-        self._parameters.load(read_weights(path), quoted(path))
+        self.engine.lock.run_with_sharers(self.parameters.load, read_weights(path), quoted(path))
 
     load_hdf5 = copy_from
 
     def require_weights(self) -> None:
         """Raise if this TEST net has layers that its weights file lacked, and that nobody has set since."""
-        self._parameters.require_loaded()
+        self.parameters.require_loaded()
 
     def save(self, path: AnyPath) -> None:
-        write_weights(os.fsdecode(path), self.graph.name, self._parameters.saved())
+        write_weights(os.fsdecode(path), self.graph.name, self.parameters.saved())
 
     def save_hdf5(self, path: AnyPath) -> None:
-        write_weights(os.fsdecode(path), self.graph.name, self._parameters.saved(), hdf5=True)
+        write_weights(os.fsdecode(path), self.graph.name, self.parameters.saved(), hdf5=True)
 
     def share_with(self, other: Net) -> None:
         """From now on, use the weights of `other`'s layers of the same names."""
-        if self._parameters.share(other._parameters):
-            self._engine.break_routine()
+        self.engine.lock.share_with(other.engine.lock)
+        self.engine.lock.run(self.parameters.share, other.parameters)
 
     def clear_param_diffs(self) -> None:
-        for _, _, blob in self._parameters.learnable:
-            blob.diff_slot.clear()
+        self.engine.state.clear_param_diffs()
 
     def set_input_arrays(self, data: np.ndarray, labels: np.ndarray) -> None:
         """Give a first layer of type MemoryData its items."""
@@ -313,7 +337,7 @@ class Net:
 
     # The private members of pycaffe that scripts use
 
-    _set_input_arrays = set_input_arrays
+    _forward, _backward, _set_input_arrays = forward_range, backward_range, set_input_arrays
 
     @property
     def _inputs(self) -> list[int]:
@@ -328,6 +352,23 @@ class Net:
 
     def _bottom_ids(self, index: int) -> list[int]:
         return list(self.graph.nodes[index].bottom_ids)
+
+
+def _rebuilt(
+    cls: type[Net], recipe: Any, params: list[list[np.ndarray]], inputs: Arrays, position: Position
+) -> Net:
+    net = cls.__new__(cls)
+    definition, path, phase, level, stages, dtype, seed = recipe
+    Net.__init__(net, Document(definition, path), phase, level, stages, dtype=dtype, seed=seed)
+    for blobs, arrays in zip(net.parameters.blobs, params):
+        for blob, values in zip(blobs, arrays):
+            blob.write(values)
+    for name, values in inputs.items():
+        net.blobs[name].reshape(*values.shape)
+        net.blobs[name].write(values)
+    net.reshape()
+    net.engine.position = position
+    return net
 
 
 def _sorted_arguments(phase: Any, level: Any, weights: AnyPath | None) -> tuple[int, int, AnyPath | None]:

@@ -1,9 +1,17 @@
 """Nets written in a line a layer: `name Type bottoms > tops settings`, with commas between blobs."""
 
+import collections
+import contextlib
+
 import numpy as np
+import pytest
 
 import minicaffe
+from minicaffe.backends.cpu.runtime import threads
+from minicaffe.engine import plan
+from minicaffe.executors.cpu import CpuExecutable
 from minicaffe.formats.prototxt import parse_net, parse_solver
+from minicaffe.program import interpreter, lower
 
 FILLERS = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" std: 0.1 }'
 
@@ -47,13 +55,49 @@ def feed(net, seed=0):
         net.blobs[name].data[...] = rng.integers(2, size=shape) if name == "label" else rng.normal(size=shape)
 
 
-def is_played_back(net, backward=False):
-    stretches = net._engine._repeating._stretches
-    return all(stretch.habit.routine and (stretch.back or not backward) for stretch in stretches)
+def everything(net):
+    """Copies of every blob's and parameter's data and diff, taken without making a view."""
+    blobs = [*net.blobs.values(), *(blob for own in net.params.values() for blob in own)]
+    return [array for blob in blobs for array in (blob.copy_data(), blob.copy_diff())]
 
 
-def forbid_playback(monkeypatch):
-    monkeypatch.setattr("minicaffe.engine.routine.Habit.run", lambda *_: None)
+@contextlib.contextmanager
+def counting_work():
+    """Gives a count of what programs do on the CPU meanwhile: traces, plans, runs op by op, and plays."""
+    counts = collections.Counter()
+
+    def counted(name, function):
+        return lambda *args, **options: (counts.update([name]), function(*args, **options))[1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, owner, method in [
+            ("traces", lower.Lowering, "__init__"),
+            ("plans", plan.Plan, "__init__"),
+            ("runs", interpreter.Interpreter, "run"),
+            ("plays", threads, "play"),
+        ]:
+            patch.setattr(owner, method, counted(name, getattr(owner, method)))
+        yield counts
+
+
+def only_plays(call):
+    """Whether `call` does all its work by playing tapes."""
+    with counting_work() as counts:
+        call()
+    return set(counts) == {"plays"}
+
+
+def forbid_tapes(monkeypatch):
+    monkeypatch.setattr(CpuExecutable, "_planned_arena", lambda _: None)
+
+
+@contextlib.contextmanager
+def plainly():
+    minicaffe.set_plain_execution(True)
+    try:
+        yield
+    finally:
+        minicaffe.set_plain_execution(False)
 
 
 SCALE = 'scale_param { bias_term: true filler { type: "gaussian" } bias_filler { type: "gaussian" } }'

@@ -78,4 +78,4 @@ def source(spec, phase=TEST, seed=1):
 
 
 def batch(layer, number, *bottoms):
-    return layer.forward(Run(None, None, number, {}), *bottoms)[0]
+    return layer.forward(Run(None, None, number), *bottoms)[0]

@@ -13,6 +13,7 @@ from minicaffe.backends.devices import (
     set_device,
     set_mode_cpu,
     set_mode_gpu,
+    set_plain_execution,
     set_precision,
     set_winograd,
 )

@@ -42,6 +42,7 @@ class Choice:
     numbers: tuple[int, ...] = (0,)  # of this process's devices
     precision: str = "float32"
     winograd: bool = True
+    is_plain: bool = False
     rank: int = 0  # this process, among the `hosts` that train together
     hosts: int = 1
 
@@ -133,6 +134,11 @@ def set_precision(precision: str) -> None:
     if precision not in PRECISIONS:
         raise CaffeError(f"there is no precision {quoted(precision)}", help=f"use {', '.join(PRECISIONS)}")
     choice.precision = precision
+
+
+def set_plain_execution(enabled: bool) -> None:
+    """Whether passes run op by op as they were traced, with every blob kept. It is for finding faults."""
+    choice.is_plain = bool(enabled)
 
 
 def set_winograd(enabled: bool) -> None:

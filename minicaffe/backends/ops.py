@@ -18,7 +18,7 @@ from minicaffe.backends.rules import Update
 Array = Any  # a NumPy or a JAX array
 Key = Any  # names one stream of random numbers
 Shape = tuple[int, ...]
-Cache = dict[Any, Any]  # what was derived from a layer's parameters; emptied when they change
+Cache = dict[Any, Any]  # what a back end has derived from weights that are standing still
 
 
 class Window(NamedTuple):
@@ -67,6 +67,10 @@ def square(xp: Any, x: Array) -> Array:
     return x * x
 
 
+def plus(xp: Any, a: Array, b: Array) -> Array:
+    return a + b
+
+
 def product(xp: Any, a: Array, b: Array) -> Array:
     return a * b
 
@@ -83,7 +87,7 @@ class Ops(ABC):
 
     xp: Any  # numpy, or a module that mirrors it
     dtype: np.dtype[Any]
-    compiles = False  # whether the engine should trace runs of layers into programs
+    compiles = False  # whether it compiles whole programs, and its arrays never change
 
     # Moving and making arrays
 
@@ -92,15 +96,20 @@ class Ops(ABC):
         """`host` as a float array of this back end. It may share memory with `host`."""
 
     @abstractmethod
-    def from_host(self, host: np.ndarray) -> Array:
-        """A copy of `host`, as a float array of this back end."""
-
-    @abstractmethod
     def copy_to_host(self, x: Array, host: np.ndarray) -> None:
         """Write `x` into the C-ordered `host`, which has its shape."""
 
-    def wait(self) -> None:  # noqa: B027
-        """Return once all that was asked for has been computed."""
+    def copy(self, x: Array) -> Array:
+        """`x`, in memory that nothing else will write to."""
+        return x
+
+    def derive(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """What a function of `xp` gives."""
+        return function(*arguments)
+
+    @abstractmethod
+    def tick(self, callback: Callable[[], None]) -> None:
+        """Call `callback` once all that was asked for has been computed."""
 
     def zeros(self, shape: Shape) -> Array:
         return self.xp.zeros(shape, self.dtype)
@@ -113,7 +122,7 @@ class Ops(ABC):
         return self.xp.concatenate(parts, axis)
 
     @abstractmethod
-    def embed(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
+    def pad_into(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
         """Zeros of `shape`, with `x` at `region`: the gradient of slicing."""
 
     def take(self, rows: Array, index: Array) -> Array:
@@ -125,7 +134,7 @@ class Ops(ABC):
         """`count` rows, of which row i sums the `rows[j]` with `index[j] == i`: the gradient of indexing."""
 
     @abstractmethod
-    def refuse(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
+    def check(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
         """If any of `bad` is true, raise `error` of the first such value, at once or after the pass."""
 
     def scan(
@@ -170,9 +179,17 @@ class Ops(ABC):
         """`a @ b`, for returning as a parameter's diff. The back end may put it off until `update`."""
         return self.matmul(a, b)
 
-    def evaluate(self, gradient: Array) -> Array:
-        """A parameter's diff as a plain array."""
-        return gradient
+    def materialize(self, x: Array) -> Array:
+        """A stored result as one plain array on this device."""
+        return x
+
+    def assign(self, target: Array, values: Array) -> Array:
+        """`values`, perhaps written where `target` lies."""
+        return values
+
+    def accumulate(self, total: Array, gradient: Array) -> Array:
+        """`total + gradient`, likewise."""
+        return total + gradient
 
     @abstractmethod
     def convolve(
@@ -181,15 +198,18 @@ class Ops(ABC):
         weights: Array,
         window: Window,
         groups: int,
-        cache: Cache,
         bias: Array | None = None,
         slope: float | None = None,
+        exact: bool = False,
     ) -> Array:
-        """Cross-correlate over one or more spatial axes, giving `window.positions` of them."""
+        """Cross-correlate over one or more spatial axes, giving `window.positions` of them.
+
+        If it must be `exact`, sums of zeros or of small whole numbers must have no error.
+        """
 
     @abstractmethod
     def convolve_input_grad(
-        self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, cache: Cache
+        self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, exact: bool = False
     ) -> Array:
         """The gradient of `convolve` for an `x` of spatial `size`; also, the deconvolution of `dy`."""
 
@@ -202,6 +222,9 @@ class Ops(ABC):
     @abstractmethod
     def max_pool(self, x: Array, window: Window, size: Shape) -> tuple[Array, Array]:
         """Each window's maximum, and the row-major place in the window of its first one (-1 if empty)."""
+
+    def max_pool_values(self, x: Array, window: Window, size: Shape) -> Array:
+        return self.max_pool(x, window, size)[0]
 
     @abstractmethod
     def max_pool_grad(self, dy: Array, winners: Array, window: Window, size: Shape) -> Array: ...
@@ -223,8 +246,10 @@ class Ops(ABC):
     # Arithmetic with one coefficient for each channel (axis 1)
 
     @abstractmethod
-    def affine(self, x: Array, scale: Array, shift: Array, slope: float | None = None) -> Array:
-        """scale x + shift."""
+    def affine(
+        self, x: Array, scale: Array, shift: Array, slope: float | None = None, centre: Array | None = None
+    ) -> Array:
+        """scale x + shift. If that is scale (x - `centre`), saying so lets its gradient be simplified."""
 
     @abstractmethod
     def moments(self, x: Array) -> tuple[Array, Array]:
@@ -268,11 +293,17 @@ class Ops(ABC):
 
     @abstractmethod
     def update(
-        self, settings: Update, weights: Array, gradient: Array, history: Sequence[Array]
-    ) -> tuple[Array, Array, list[Array]]:
-        """One solver step: the new weights, what was subtracted, and the new history.
+        self,
+        settings: Update,
+        rates: Array,
+        scale: Array,
+        weights: Array,
+        gradient: Array,
+        history: Sequence[Array],
+    ) -> list[Array]:
+        """One solver step: the new weights, what was subtracted, and the new histories.
 
-        Alone among the primitives, it may reuse the memory of `weights` and `history`.
+        It may write where `weights` and `history` lie. See `rules.scheduled` for `rates` and `scale`.
         """
 
 

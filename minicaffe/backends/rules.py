@@ -9,7 +9,7 @@ HISTORY_LENGTH = {SGD: 1, NESTEROV: 1, ADAGRAD: 1, RMSPROP: 1, ADADELTA: 2, ADAM
 
 
 class Update(NamedTuple):
-    """How to update one parameter in one iteration."""
+    """How to update one parameter. Until they are `scheduled`, its decay and rate are only multipliers."""
 
     rule: int
     l1: bool  # decay by the weight's sign, not its value
@@ -19,6 +19,11 @@ class Update(NamedTuple):
     momentum: Any
     momentum2: Any  # how slowly the mean square forgets, in RMSProp and Adam
     delta: Any
+
+
+def scheduled(rule: int, decay: Any, rate: Any, rates: Any) -> tuple[Any, Any]:
+    """A parameter's decay and rate in one iteration, whose `rates` are with and without Adam's correction."""
+    return decay * rates[1] if rule == ADAMW else decay, rate * rates[0]
 
 
 def sqrt(x: Any) -> Any:

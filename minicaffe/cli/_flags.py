@@ -60,6 +60,7 @@ class Parser(argparse.ArgumentParser):
         common.add_argument(
             "--no-winograd", action="store_true", help="convolve directly: slower, but more exact"
         )
+        common.add_argument("--plain", action="store_true", help="run op by op, with no optimisation")
         common.add_argument(
             "--fork", metavar="OWNER/NAME", help="the fork of Caffe that the net was written for"
         )

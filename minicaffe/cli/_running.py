@@ -32,6 +32,9 @@ def execute(run: Callable[[argparse.Namespace], int | None], args: argparse.Name
         if args.no_winograd:
             stack.callback(devices.set_winograd, devices.choice.winograd)
             devices.set_winograd(False)
+        if args.plain:
+            stack.callback(devices.set_plain_execution, devices.choice.is_plain)
+            devices.set_plain_execution(True)
         if args.plugin:
             from minicaffe.formats import plugins
 

@@ -119,7 +119,7 @@ class Net:
         for place in sorted(range(len(wanted)), key=lambda place: _due(layers, *wanted[place], last)):
             node, blobs = wanted[place]
             if (due := _due(layers, node, blobs, last)) > done:
-                layers.net._forward(done + 1, done := due)
+                layers.net.forward_range(done + 1, done := due)
             results[place] = tuple(_result(layers.net, node, blob) for blob in blobs)
         self._nanoseconds = time.perf_counter_ns() - started
         return tuple(results[place] for place in range(len(wanted)))
@@ -131,7 +131,7 @@ class Net:
             if name not in self._inputs:
                 raise CaffeError(f"input {quoted(name)} has no value", help="call setInput first")
             net.blobs[name].reshape(*self._inputs[name].shape)
-            net.blobs[name].data_slot.write(self._inputs[name])
+            net.blobs[name].write(self._inputs[name])
 
     def getPerfProfile(self) -> tuple[int, np.ndarray]:
         """The last pass's time in nanoseconds, and each layer's part of it. A fused layer's part is zero.
@@ -145,7 +145,7 @@ class Net:
         if size not in self._shares:
             for _ in range(2):  # the first may compile
                 self._feed()
-                rows = self.net.time_layers(1)
+                rows = self.net.time_layers(1, backward=False)
             seconds = np.array([rows[node.index][1] for node in nodes])
             self._shares[size] = seconds / (seconds.sum() or 1)
         return self._nanoseconds, self._nanoseconds * self._shares[size]
@@ -301,7 +301,7 @@ def _due(layers: Numbering, node: Node, blobs: list[str], last: int) -> int:
 
 
 def _result(net: minicaffe.net.Net, node: Node, blob: str) -> np.ndarray:
-    values = net.blobs[blob].data_slot.copy()
+    values = net.blobs[blob].copy_data()
     if node.type != "DetectionOutput":
         return values
     # OpenCV gives `keep_top_k` rows for each image: its best first. The spare ones come last, and are zero.

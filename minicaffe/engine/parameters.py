@@ -18,6 +18,7 @@ from minicaffe.graph.params import lacks_filler, starts_as_intended
 from minicaffe.layers.fillers import fill
 from minicaffe.log import HEADLINE, logger
 from minicaffe.proto.caffe_pb2 import TEST, FillerParameter
+from minicaffe.synced_array import Later
 
 RENAME = "to learn this layer afresh, rename it; to load it, restore the shape that it was trained with"
 
@@ -54,7 +55,7 @@ class Parameters:
     def __init__(self, graph: Graph, dtype: np.dtype[Any]) -> None:
         self.graph = graph
         self.blobs: list[BlobVec] = []  # for each node
-        self.learnable: list[tuple[Node, int, Blob]] = []  # the owners, frozen or not, in Caffe's order
+        self._owners: list[tuple[Node, int]] = []
         self._supplied: set[int] = set()  # the slots, by id, that a file or another net has filled
         self._seed = graph.seed
         self._absent: list[Node] = []  # from the latest weights file, which is `_source`
@@ -75,16 +76,22 @@ class Parameters:
                         None if shared.shape == param.shape else param.shape,
                     )
                 else:
-                    blob = made[place] if made else Blob.blank(param.shape, dtype, direct=True)
-                    self.learnable.append((node, place, blob))
+                    blob = made[place] if made else Blob.blank(param.shape, dtype, is_param=True)
+                    self._owners.append((node, place))
                     if param.filler is not None:  # put off, because a weights file often replaces it
-                        blob.data_slot.defer(None, self._filler(owner, slot), param.shape)
+                        blob.data_slot.defer(Later(self._filler(owner, slot)), None, param.shape)
                 self.blobs[-1].append(blob)
             if made:
                 made[:] = self.blobs[-1]  # some may be another layer's
+                self.blobs[-1] = made
             if node.spec.blobs:
                 arrays: list[np.ndarray | None] = list(map(blob_to_array, node.spec.blobs))
                 self._write(self._checked(node, arrays, "its definition"))
+
+    @property
+    def learnable(self) -> list[tuple[Node, int, Blob]]:
+        """The owners, frozen or not, in Caffe's order. A script may have put other blobs in their places."""
+        return [(node, place, self.blobs[node.index][place]) for node, place in self._owners]
 
     def _filler(self, index: int, place: int) -> Callable[[], np.ndarray]:
         param, seed = self.graph.nodes[index].params[place], [self._seed, index, place]
@@ -213,8 +220,8 @@ class Parameters:
                 cure += f"; unused there: {_listing(list(dict.fromkeys(alike + self._spare)))}"
             raise self.graph.blame(missing[0], CaffeError(message, help=cure, field=("name",)))
 
-    def share(self, other: Parameters) -> bool:
-        """Use the data, not the diffs, of `other`'s layers of the same names. Gives whether that is news."""
+    def share(self, other: Parameters) -> None:
+        """Use the data, not the diffs, of `other`'s layers of the same names."""
         nodes, replaced = other.graph.nodes, {}
         for index, node in self._namesakes([n.name for n in nodes], [bool(n.params) for n in nodes]):
             if node is None:
@@ -233,7 +240,6 @@ class Parameters:
         for blob in (blob for blobs in self.blobs for blob in blobs if id(blob.data_slot) in replaced):
             blob.data_slot = replaced[id(blob.data_slot)]
             self._supplied.add(id(blob.data_slot))
-        return any(old != id(slot) for old, slot in replaced.items())
 
     def saved(self, with_diffs: bool = False) -> list[SavedLayer]:
         return [

@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from minicaffe.backends import limits
-from minicaffe.blob import Slot
-from minicaffe.engine.engine import Engine
+from minicaffe.engine.state import NetState
 from minicaffe.errors import CaffeError
 from minicaffe.graph import Graph, Node
 from minicaffe.graph.params import lacks_filler, zero_weights_warning
 from minicaffe.log import logger
 from minicaffe.proto.caffe_pb2 import TRAIN
+from minicaffe.synced_array import SyncedArray
 
 
 def log_structure(graph: Graph) -> None:
@@ -45,11 +45,11 @@ def log_warning(warning: CaffeError) -> None:
     logger.warning("%s", warning.render("warning"), stacklevel=2)
 
 
-def review(engine: Engine) -> None:
+def review(state: NetState) -> None:
     """Say, once for each kind, what is suspect in the weights that a net is about to run with."""
-    graph = engine.graph
+    graph = state.graph
     found: dict[str, list[tuple[Node, CaffeError]]] = {}
-    for node, blobs in zip(graph.nodes, engine.params):
+    for node, blobs in zip(graph.nodes, state.params):
         known = len(node.layer.warnings)
         node.layer.review(*(blob.data_slot.peek for blob in blobs))
         if (
@@ -86,30 +86,28 @@ def check_memory(graph: Graph, itemsize: int) -> None:
         raise CaffeError(message, help="use a smaller batch or input; iter_size keeps the effective batch")
 
 
-def _magnitude(slot: Slot) -> float:
-    values = slot.peek()
+def _magnitude(synced: SyncedArray) -> float:
+    values = synced.peek()
     return float(np.abs(values).mean()) if values.size else 0.0
 
 
-def log_forward(engine: Engine, node: Node) -> None:
+def log_forward(state: NetState, node: Node) -> None:
     for name, blob in zip(node.tops, node.top_ids):
         logger.info(
             "    [Forward] Layer %s, top blob %s data: %g",
             node.name,
             name,
-            _magnitude(engine.blobs[blob].data_slot),
+            _magnitude(state.blobs[blob].data_slot),
         )
-    for place, param in enumerate(engine.params[node.index]):
+    for place, param in enumerate(state.params[node.index]):
         logger.info(
             "    [Forward] Layer %s, param blob %d data: %g", node.name, place, _magnitude(param.data_slot)
         )
 
 
-def log_backward(engine: Engine, node: Node) -> None:
-    inputs = [
-        (f"bottom blob {name}", engine.blobs[blob]) for name, blob in zip(node.bottoms, node.bottom_ids)
-    ]
-    inputs += [(f"param blob {place}", blob) for place, blob in enumerate(engine.params[node.index])]
+def log_backward(state: NetState, node: Node) -> None:
+    inputs = [(f"bottom blob {name}", state.blobs[blob]) for name, blob in zip(node.bottoms, node.bottom_ids)]
+    inputs += [(f"param blob {place}", blob) for place, blob in enumerate(state.params[node.index])]
     for (label, blob), needed in zip(inputs, node.needs):
         if needed:
             logger.info("    [Backward] Layer %s, %s diff: %g", node.name, label, _magnitude(blob.diff_slot))

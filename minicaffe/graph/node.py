@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from minicaffe.backends.ops import Shape
 from minicaffe.blob import check_size
-from minicaffe.errors import CaffeError, quoted
+from minicaffe.errors import CaffeError, quoted, shape_text
 from minicaffe.layers.base import Layer, Param
 from minicaffe.proto.caffe_pb2 import LayerParameter
 
@@ -43,6 +44,23 @@ class Node:
 
     def accept(self, shapes: list[Shape]) -> None:
         """Take bottoms of these shapes, and work out the tops' and the parameters'."""
+        self.top_shapes, self.params = self._shapes_for(shapes)
+        self.bottom_shapes = shapes
+
+    def infer(self, shapes: list[Shape], held: list[Shape]) -> tuple[list[Shape], list[Shape]]:
+        """The tops' and the parameters' shapes for these bottoms. The parameters must be `held` in theirs."""
+        tops, params = (
+            (self.top_shapes, self.params) if shapes == self.bottom_shapes else self._shapes_for(shapes)
+        )
+        for part, (param, shape) in enumerate(zip(params, held)):
+            is_shared = self.owners[part] != (self.index, part)  # the owner may shape it otherwise
+            if param.shape != shape and not (is_shared and math.prod(shape) == math.prod(param.shape)):
+                bottoms, wanted = " and ".join(map(shape_text, shapes)), shape_text(param.shape)
+                message = f"blob {part} is {shape_text(shape)}, but a bottom of {bottoms} needs {wanted}"
+                raise CaffeError(message, help="give the net an input of the size that it was built for")
+        return tops, [param.shape for param in params]
+
+    def _shapes_for(self, shapes: list[Shape]) -> tuple[list[Shape], list[Param]]:
         tops = self.layer.shapes(*shapes)
         tops = tops if isinstance(tops, list) else [tops]
         params = self.layer.params(*shapes)
@@ -54,4 +72,4 @@ class Node:
             check_size(f"top {quoted(name)}", shape)
         for index, param in enumerate(params):
             check_size(f"blob {index}", param.shape)
-        self.bottom_shapes, self.top_shapes, self.params = shapes, tops, params
+        return tops, params

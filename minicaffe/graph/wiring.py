@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from minicaffe.errors import CaffeError, did_you_mean, quoted
 from minicaffe.graph.node import Node, Version
@@ -132,3 +132,28 @@ def plan_backward(nodes: Sequence[Node], force: bool) -> None:
         if counts:
             under_loss.update(node.sources)
         cut_off.update(source for source, needed in zip(node.sources, node.needs) if not needed)
+
+
+def needs_for(nodes: Sequence[Node], wanted: Collection[int]) -> list[list[bool]]:
+    """Each node's `needs`, widened so that the `wanted` blobs get their diffs as well."""
+    needs = [list(node.needs) for node in nodes]
+    reached = {
+        blob
+        for node in nodes
+        for blob, needed in zip(node.bottom_ids, node.needs)
+        if blob in wanted and not needed
+    }
+    for node in nodes:
+        is_a_dead_end = node.layer.script is not None and not (node.runs_backward or any(node.loss_weights))
+        for part, blob in enumerate(node.bottom_ids):
+            is_allowed = part not in node.layer.fixed_bottoms and all(
+                node.spec.propagate_down[part : part + 1]
+            )
+            if blob in reached and is_allowed and not (is_a_dead_end and not _is_read(nodes, node)):
+                needs[node.index][part] = True
+                reached.update(node.top_ids)
+    return needs
+
+
+def _is_read(nodes: Sequence[Node], node: Node) -> bool:
+    return any(source == node.index for later in nodes[node.index + 1 :] for source, _ in later.sources)

@@ -174,7 +174,7 @@ class Threshold(Layer):
     """y = 1 where x > `threshold`, and 0 elsewhere. It has no gradient."""
 
     family = Family.ACTIVATION
-    keeps_positions = True
+    keeps_positions = is_discontinuous = True
 
     def value(self, xp: Any, x: Array) -> Array:
         return (x > self.spec.threshold_param.threshold).astype(x.dtype)

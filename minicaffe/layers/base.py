@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Cache, Key, Ops, Shape
+from minicaffe.backends.ops import Array, Key, Ops, Shape
 from minicaffe.errors import CaffeError, FieldPath
 from minicaffe.formats.plugins import converted, extended
 from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.geometry import POINTWISE, Footprint
+from minicaffe.layers.purity import computes_from_arguments
 from minicaffe.proto.caffe_pb2 import FillerParameter, LayerParameter
 
-T = TypeVar("T")
 MANY = 1 << 30
 
 
@@ -59,8 +59,7 @@ class Run:
 
     ops: Ops
     key: Key  # this call's random numbers
-    count: int  # how many forward calls came before; only host layers may depend on it
-    cache: Cache
+    count: int  # how many forward calls came before; a pure layer may not depend on it
     state: Any = None  # None or a list of arrays; what forward leaves here, the next call receives
     needs: Sequence[bool] = ()  # in backward: which inputs want a diff
     updates: dict[int, Array] = field(default_factory=dict)  # forward's new values for parameters
@@ -69,12 +68,10 @@ class Run:
     def xp(self) -> Any:
         return self.ops.xp
 
-    def cached(self, name: str, derive: Callable[[], T]) -> T:
-        """Something that depends only on the layer's parameters, kept until they change."""
-        if name not in self.cache:
-            self.cache[name] = derive()
-        result: T = self.cache[name]
-        return result
+
+def as_list(results: Any) -> list[Any]:
+    """A layer's results, of which a lone one may stand bare."""
+    return list(results) if isinstance(results, list | tuple) else [results]
 
 
 class Layer:
@@ -87,12 +84,19 @@ class Layer:
     bottom_count: ClassVar[tuple[int, int]] = (1, 1)  # least and most
     top_count: ClassVar[tuple[int, int]] = (1, 1)
     is_loss: ClassVar[bool] = False  # top 0 has loss weight 1 by default, and need not be named
+    # Its results follow from its arrays, its key and its settings, so it is traced once for each shape.
+    # In a user's class this is false, unless it is set or is plain from the code.
+    is_pure: ClassVar[bool] = True
+    is_built_in: ClassVar[bool]
     on_host: bool = False  # takes and gives NumPy arrays, and cannot be traced
     fixed_bottoms: tuple[int, ...] = ()  # labels and indices, which `force_backward` passes over
     keeps_tops: ClassVar[bool] = False  # where forward gives None, the blob keeps what it holds
     top_fills: Sequence[float] = ()  # what each top holds at first, if not zero
     seeded: ClassVar[bool] = False  # uses `context.seed`, so it is built again when a snapshot is restored
-    absorbs_relu: bool = False  # forward takes `slope=`, and applies that ReLU to its one top
+    shows_bottom: ClassVar[bool] = (
+        False  # its tops are its bottom's own data, so each shows edits to the other
+    )
+    is_discontinuous: ClassVar[bool] = False  # the least rounding in a bottom can change a top by a step
     saves_top: bool = False  # backward needs only the top, and gets it as the blob then holds it
     script: Any = None  # a user's `caffe.Layer`, which makes its own parameter blobs and sizes its own tops
 
@@ -111,10 +115,10 @@ class Layer:
         self.warnings: list[CaffeError] = []
         self.setup()
 
-    @property
-    def is_pure(self) -> bool:
-        """Whether it is known to compute from its inputs and its key alone, as a user's class may not."""
-        return not self.on_host and type(self).__module__.startswith(f"{__package__}.")
+    def __init_subclass__(cls) -> None:
+        cls.is_built_in = cls.__module__.startswith(f"{__package__}.")
+        if not cls.is_built_in and "is_pure" not in vars(cls):
+            cls.is_pure = computes_from_arguments(cls, Layer)
 
     def setup(self) -> None:
         """Read and check `self.spec`."""
@@ -221,7 +225,7 @@ class Layer:
             message = f"{what} {value:g} is out of range: {classes} must be from 0 to {limit - 1}"
             return CaffeError(message, layer=self.spec.name)
 
-        run.ops.refuse(~valid & kept, values, error)
+        run.ops.check(~valid & kept, values, error)
         return xp.where(valid & kept, whole, 0).astype(xp.int32)
 
 

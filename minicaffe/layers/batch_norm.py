@@ -1,4 +1,4 @@
-"""BatchNorm, and the arithmetic that it shares with a Scale and a ReLU that follow it."""
+"""BatchNorm, and the arithmetic that it shares with the forks' versions of it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Gate, Ops, Shape
+from minicaffe.backends.ops import Array, Ops, Shape
 from minicaffe.errors import CaffeError
 from minicaffe.layers.base import Family, Layer, Param, Run
 from minicaffe.layers.checks import need_axes
@@ -17,14 +17,13 @@ from minicaffe.proto.caffe_pb2 import TEST
 
 
 class Normalization(NamedTuple):
-    """y = relu(gamma (x - mean) gain + beta) for each channel, held as relu(scale x + shift)."""
+    """y = gamma (x - mean) gain + beta for each channel, held as scale x + shift."""
 
     mean: Array
     gain: Array
     from_batch: bool  # the mean and gain depend on x
     scale: Array
     shift: Array
-    slope: float | None = None
 
     @staticmethod
     def of(mean: Array, gain: Array, from_batch: bool) -> Normalization:
@@ -34,12 +33,8 @@ class Normalization(NamedTuple):
         shift = self.shift * gamma
         return self._replace(scale=self.scale * gamma, shift=shift if beta is None else shift + beta)
 
-    @property
-    def gate(self) -> Gate | None:
-        return None if self.slope is None else Gate(self.scale, self.shift, self.slope)
-
     def forward(self, ops: Ops, x: Array) -> Array:
-        return ops.affine(x, self.scale, self.shift, self.slope)
+        return ops.affine(x, self.scale, self.shift, None, self.mean if self.scale is self.gain else None)
 
     def backward(
         self, ops: Ops, x: Array, dy: Array, for_x: bool, for_params: bool, gamma: Array | None = None
@@ -49,14 +44,14 @@ class Normalization(NamedTuple):
         dx = dgamma = dbeta = None
         tilt = offset = ops.xp.zeros_like(self.scale)
         if for_params or self.from_batch:
-            dbeta, spread = ops.affine_grad_sums(dy, x, self.mean, self.gate)
+            dbeta, spread = ops.affine_grad_sums(dy, x, self.mean, None)
             dgamma = spread * self.gain
             if self.from_batch:
                 share = scale / -max(x.size // max(x.shape[1], 1), 1)
                 tilt = share * dgamma * self.gain
                 offset = share * dbeta - tilt * self.mean
         if for_x:
-            dx = ops.affine_grad(dy, x, scale, tilt, offset, self.gate)
+            dx = ops.affine_grad(dy, x, scale, tilt, offset, None)
         return [dx, dgamma, dbeta]
 
 

@@ -117,7 +117,6 @@ class Convolution(Sliding):
         self.count = len(self.spec.bottom)
         if len(self.spec.top) != self.count:
             raise self.error("top", f"there must be a top for each of the {self.count} bottoms")
-        self.absorbs_relu = self.count == 1
 
     def outputs_and_groups(self, channels: int) -> tuple[int, int]:
         outputs, groups = (
@@ -145,18 +144,16 @@ class Convolution(Sliding):
         weights = Param((*lead, *self.window(len(size)).kernel), self.settings.weight_filler)
         return [weights, Param((outputs,), self.settings.bias_filler)][: 1 + self.settings.bias_term]
 
-    def apply(
-        self, run: Run, x: Array, w: Array, window: Window, bias: Array | None, slope: float | None
-    ) -> Array:
-        return run.ops.convolve(x, w, window, x.shape[1] // w.shape[1], run.cache, bias, slope)
+    def apply(self, run: Run, x: Array, w: Array, window: Window, bias: Array | None) -> Array:
+        return run.ops.convolve(x, w, window, x.shape[1] // w.shape[1], bias)
 
     def input_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
-        return run.ops.convolve_input_grad(dy, w, x.shape[2:], window, x.shape[1] // w.shape[1], run.cache)
+        return run.ops.convolve_input_grad(dy, w, x.shape[2:], window, x.shape[1] // w.shape[1])
 
     def weight_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
         return run.ops.convolve_weight_grad(x, dy, window, x.shape[1] // w.shape[1])
 
-    def forward(self, run: Run, *inputs: Array, slope: float | None = None) -> tuple[list[Array], Any]:
+    def forward(self, run: Run, *inputs: Array) -> tuple[list[Array], Any]:
         w, bias, shape = inputs[self.count], (*inputs, None)[self.count + 1], inputs[0].shape
         rank = w.ndim - 2
         window, batch = self.window(rank) if rank else POINT, shape[: -rank - 1]
@@ -164,7 +161,7 @@ class Convolution(Sliding):
             [self.images(run, x, len(batch)) for x in inputs[: self.count]],
             w if rank else w[..., None],
         )
-        ys = [self.apply(run, x, taps, window, bias, slope) for x in xs]
+        ys = [self.apply(run, x, taps, window, bias) for x in xs]
         return [run.ops.reshape(y, (*batch, *y.shape[1 : rank + 2])) for y in ys], (
             xs,
             taps,
@@ -225,17 +222,13 @@ class Deconvolution(Convolution):
             s * (n - 1) + e - 2 * p for n, s, e, p in zip(size, window.stride, window.extent, window.pad)
         )
 
-    def apply(
-        self, run: Run, x: Array, w: Array, window: Window, bias: Array | None, slope: float | None
-    ) -> Array:
+    def apply(self, run: Run, x: Array, w: Array, window: Window, bias: Array | None) -> Array:
         size = (1,) if window is POINT else self.output_size(x.shape[2:])
-        y = run.ops.convolve_input_grad(x, w, size, window, self.settings.group, run.cache)
-        if bias is not None:
-            return run.ops.affine(y, run.xp.ones_like(bias), bias, slope)
-        return y if slope is None else run.ops.rectify(y, slope)
+        y = run.ops.convolve_input_grad(x, w, size, window, self.settings.group)
+        return y if bias is None else run.ops.affine(y, run.xp.ones_like(bias), bias)
 
     def input_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
-        return run.ops.convolve(dy, w, window, self.settings.group, run.cache)
+        return run.ops.convolve(dy, w, window, self.settings.group)
 
     def weight_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
         return run.ops.convolve_weight_grad(dy, x, window, self.settings.group)
@@ -270,7 +263,7 @@ class Im2col(Sliding):
 
     def forward(self, run: Run, x: Array) -> tuple[Array, Shape]:
         (padded, inside, taps), axis = self._taps(x.shape), len(self.parts(x.shape)[0]) + 1
-        image = x if padded == x.shape else run.ops.embed(x, padded, inside)
+        image = x if padded == x.shape else run.ops.pad_into(x, padded, inside)
         patches = run.ops.concatenate([run.xp.expand_dims(image[tap], axis) for tap in taps], axis)
         return run.ops.reshape(patches, self.shapes(x.shape)), x.shape
 
@@ -278,6 +271,6 @@ class Im2col(Sliding):
         (padded, inside, taps), axis = self._taps(shape), len(self.parts(shape)[0]) + 1
         patches = run.ops.reshape(dy, (*shape[:axis], len(taps), *dy.shape[axis:]))
         parts = (
-            run.ops.embed(part, padded, tap) for part, tap in zip(run.xp.moveaxis(patches, axis, 0), taps)
+            run.ops.pad_into(part, padded, tap) for part, tap in zip(run.xp.moveaxis(patches, axis, 0), taps)
         )
         return functools.reduce(run.ops.add, parts)[inside]

@@ -30,7 +30,7 @@ class Cropping(Layer):
         return bottoms[0][region], (bottoms[0].shape, region)
 
     def backward(self, run: Run, saved: tuple[Shape, Region], dy: Array) -> list[Array]:
-        return [run.ops.embed(dy, *saved)]
+        return [run.ops.pad_into(dy, *saved)]
 
 
 @register("Crop")

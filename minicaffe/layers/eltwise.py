@@ -45,7 +45,7 @@ class Eltwise(Layer):
             raise self.error("eltwise_param.coeff", "coeff is only for SUM", "remove it")
         if settings.coeff and self.operation == EltwiseParameter.MAX:
             self.warn("eltwise_param.coeff", "coeff has no effect with MAX")
-        self.is_sum = self.absorbs_relu = self.operation == EltwiseParameter.SUM
+        self.is_sum = self.operation == EltwiseParameter.SUM
 
     def shapes(self, *bottoms: Shape) -> Shape:
         for index, shape in enumerate(bottoms):
@@ -55,10 +55,10 @@ class Eltwise(Layer):
                 )
         return bottoms[0]
 
-    def forward(self, run: Run, *xs: Array, slope: float | None = None) -> tuple[Array, Any]:
+    def forward(self, run: Run, *xs: Array) -> tuple[Array, Any]:
         if self.is_sum:
-            *terms, last = (x if c == 1 else c * x for c, x in zip(self.coefficients, xs))
-            return run.ops.add(functools.reduce(run.ops.add, terms), last, slope), None
+            terms = (x if c == 1 else c * x for c, x in zip(self.coefficients, xs))
+            return functools.reduce(run.ops.add, terms), None
         y = _fold(run, product if self.operation == EltwiseParameter.PROD else _maximum, *xs)
         return y, (xs, y)
 

@@ -102,7 +102,7 @@ class Filter(Layer):
     bottom_count = (2, MANY)
     top_count = (1, MANY)
     on_host = True
-    sized_by_values = True
+    sized_by_values = is_discontinuous = True
 
     def setup(self) -> None:
         filtered = len(self.spec.bottom) - 1

@@ -23,7 +23,6 @@ class InnerProduct(Layer):
     W is `num_output` x K, or K x `num_output` with `transpose`.
     """
 
-    absorbs_relu = True
     family = Family.DENSE
     allows_bfloat16 = True
 
@@ -40,12 +39,10 @@ class InnerProduct(Layer):
         weights = Param(shape[::-1] if self.transposed else shape, self.settings.weight_filler)
         return [weights, Param((self.outputs,), self.settings.bias_filler)][: 1 + self.settings.bias_term]
 
-    def forward(
-        self, run: Run, x: Array, w: Array, bias: Array | None = None, slope: float | None = None
-    ) -> tuple[Array, Any]:
+    def forward(self, run: Run, x: Array, w: Array, bias: Array | None = None) -> tuple[Array, Any]:
         lead, matrix = x.shape[: self.settings.axis], w if self.transposed else w.T
         rows = run.ops.reshape(x, (math.prod(lead), len(matrix)))
-        return run.ops.matmul(rows, matrix, bias, slope).reshape(*lead, self.outputs), (rows, matrix, x.shape)
+        return run.ops.matmul(rows, matrix, bias).reshape(*lead, self.outputs), (rows, matrix, x.shape)
 
     def backward(self, run: Run, saved: Any, dy: Array) -> list[Array | None]:
         ops, (rows, matrix, shape) = run.ops, saved

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from minicaffe.backends.ops import Array, Gate, Shape
@@ -34,12 +32,10 @@ class PReLU(Layer):
         return [Param(() if settings.channel_shared else x[1:2], filler)]
 
     def forward(self, run: Run, x: Array, slopes: Array) -> tuple[Array, tuple[Array, Array]]:
-        def coefficients() -> tuple[Any, ...]:
-            zeros = run.xp.zeros(x.shape[1:2], x.dtype)
-            return 1 - slopes + zeros, slopes + zeros, zeros, Gate(zeros + 1, zeros, 0.0)
-
+        zeros = run.xp.zeros(x.shape[1:2], x.dtype)
         # (1 - a) max(x, 0) + a x, in one pass
-        return run.ops.affine_grad(x, x, *run.cached(f"{x.shape[1]} channels", coefficients)), (x, slopes)
+        y = run.ops.affine_grad(x, x, 1 - slopes + zeros, slopes + zeros, zeros, Gate(zeros + 1, zeros, 0.0))
+        return y, (x, slopes)
 
     def backward(self, run: Run, saved: tuple[Array, Array], dy: Array) -> list[Array]:
         ops, (x, slopes) = run.ops, saved

@@ -70,6 +70,7 @@ class ArgMax(Layer):
     """
 
     family = Family.OUTPUT
+    is_discontinuous = True
 
     def setup(self) -> None:
         self.settings = self.spec.argmax_param

@@ -16,6 +16,8 @@ from minicaffe.layers.registry import register
 class Reshaping(Layer):
     """The same values in the same order, in the shape that `shapes` gives."""
 
+    shows_bottom = True
+
     def shapes(self, x: Shape) -> Shape:
         raise NotImplementedError
 

@@ -6,18 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Shape, identity, product, product_plus
+from minicaffe.backends.ops import Array, Shape, identity, plus, product, product_plus
 from minicaffe.errors import shape_text
 from minicaffe.layers.base import Family, Layer, Param, Run
-from minicaffe.layers.batch_norm import Normalization
 from minicaffe.layers.checks import wrong_shape
 from minicaffe.layers.exporting import Builder, Value
 from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import FillerParameter
-
-
-def _sum(xp: Any, a: Array, b: Array) -> Array:
-    return a + b
 
 
 class Spread(Layer):
@@ -86,7 +81,7 @@ class Bias(Spread):
         return [Param(self.operand_shape(*bottoms), self.settings.filler)] if len(bottoms) == 1 else []
 
     def forward(self, run: Run, x: Array, b: Array) -> tuple[Array, Shape]:
-        return run.ops.elementwise(_sum, x, self.spread(run, b, x.shape)), b.shape
+        return run.ops.elementwise(plus, x, self.spread(run, b, x.shape)), b.shape
 
     def backward(self, run: Run, operand: Shape, dy: Array) -> list[Array | None]:
         return [dy, self.gather(run, operand, dy) if run.needs[1] else None]
@@ -109,12 +104,6 @@ class Scale(Spread):
             shape, settings.filler if settings.HasField("filler") else FillerParameter(value=1)
         )
         return [multiplier, Param(shape, settings.bias_filler)][len(bottoms) - 1 : 1 + settings.bias_term]
-
-    @staticmethod
-    def normalization(run: Run, s: Array, b: Array | None = None) -> Normalization:
-        zeros = run.xp.zeros_like(s)
-        # Copies, because a solver changes the blobs where they lie.
-        return Normalization(zeros, zeros + 1, False, zeros + s, zeros if b is None else zeros + b)
 
     def forward(self, run: Run, x: Array, *operands: Array) -> tuple[Array, Any]:
         s, *b = (self.spread(run, operand, x.shape) for operand in operands)

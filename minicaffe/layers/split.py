@@ -15,7 +15,7 @@ class Split(Layer):
     """Every top is the bottom, whose diff is the sum of theirs. One is added where a blob is read twice."""
 
     top_count = (1, MANY)
-    keeps_positions = True
+    keeps_positions = shows_bottom = True
     allows_bfloat16 = True
 
     def shapes(self, x: Shape) -> list[Shape]:

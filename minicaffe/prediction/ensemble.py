@@ -36,16 +36,16 @@ class Ensemble:
     def run(self, wanted: Sequence[str]) -> tuple[Blobs, Blobs]:
         """The mean and the standard deviation of those blobs, for the input that the net holds."""
         blobs = self.net.blobs
-        self.net._forward(0, self.cut - 1)
-        start = {name: blobs[name].data_slot.copy() for name in self.overwritten}
+        self.net.forward_range(0, self.cut - 1)
+        start = {name: blobs[name].copy_data() for name in self.overwritten}
         means: Blobs = {}
         squares: Blobs = {}
         for count in range(1, self.passes + 1):
             for name, values in start.items():
-                blobs[name].data_slot.write(values)
-            self.net._forward(self.cut, self.last)
+                blobs[name].write(values)
+            self.net.forward_range(self.cut, self.last)
             for name in wanted:  # Welford's sums, which lose nothing to cancellation
-                value = blobs[name].data_slot.peek().astype(np.float64)
+                value = blobs[name].peek().astype(np.float64)
                 step = value - means.get(name, 0)
                 means[name] = means.get(name, 0) + step / count
                 squares[name] = squares.get(name, 0) + step * (value - means[name])

@@ -34,28 +34,20 @@ def _error(net: Net, node: Node, what: str, iteration: int) -> CaffeError:
 
 
 def check_weights(net: Net, iteration: int) -> None:
-    for node, place, blob in net._parameters.learnable:
-        if not _is_finite(blob.data_slot.peek()):
+    for node, place, blob in net.parameters.learnable:
+        if not _is_finite(blob.peek()):
             raise _error(net, node, f"its blob {place}", iteration)
 
 
 def explain_loss(net: Net, iteration: int) -> CaffeError:
     """The error for a loss that is not finite, which names the first layer that was not."""
-    engine, nodes = net._engine, net.graph.nodes
-    values: dict[tuple[int, int], Any] = {}
-    with engine.running():
-        for node in nodes:
-            for place, blob in enumerate(engine.params[node.index]):
-                # BatchNorm's statistics follow from its bottom, which has been looked at.
-                if node.params[place].learned and not _is_finite(blob.data_slot.peek()):
-                    return _error(net, node, f"its blob {place}", iteration)
-            for place, (name, index) in enumerate(zip(node.tops, node.top_ids)):
-                top, version = engine.blobs[index].data_slot.peek(), (node.index, place)
-                if _is_finite(top):
-                    continue
-                # The blob shows the last of the layers that work in place on it, so run them again.
-                for writer in (engine.writers[index] or node.index, node.index):
-                    values = values if version in values else engine.replay(nodes[writer])
-                if not _is_finite(values.get(version, top)):
-                    return _error(net, node, f"its top {quoted(name)}", iteration)
+    state, nodes = net.engine.state, net.graph.nodes
+    for node in nodes:
+        for place, blob in enumerate(state.params[node.index]):
+            # BatchNorm's statistics follow from its bottom, which has been looked at.
+            if node.params[place].learned and not _is_finite(blob.peek()):
+                return _error(net, node, f"its blob {place}", iteration)
+        for name, top in zip(node.tops, net.engine.tops_of(node)):
+            if not _is_finite(top):
+                return _error(net, node, f"its top {quoted(name)}", iteration)
     return _error(net, next(node for node in nodes if any(node.loss_weights)), "its weighted loss", iteration)

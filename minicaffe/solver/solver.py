@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -15,8 +15,9 @@ import numpy as np
 
 from minicaffe import seeds
 from minicaffe.backends import devices
+from minicaffe.engine.checkpoint import Checkpoints
+from minicaffe.engine.engine import Position
 from minicaffe.engine.report import log_warning
-from minicaffe.engine.thrift import Thrift
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import AnyPath, PathLike, resolve
@@ -31,7 +32,6 @@ from minicaffe.solver.optimizer import Optimizer
 
 if TYPE_CHECKING:
     from minicaffe.solver.accelerated import Accelerated
-    from minicaffe.solver.updating import RepeatedUpdates
 
 
 class Observer(Protocol):
@@ -68,12 +68,12 @@ class Solver:
         self.net, *self.test_nets = nets
         self._share_weights()
         for test_net in self.test_nets:
-            test_net._reviewed = True  # its weights are the train net's
-            test_net._parameters.expect_from(self.net._parameters, "the train net")
+            test_net.is_reviewed = True  # its weights are the train net's
+            test_net.parameters.expect_from(self.net.parameters, "the train net")
         for path in (part.strip() for listed in param.weights for part in listed.split(",") if part.strip()):
             logger.info("Finetuning from %s", path)
             self._load(resolve(path, document.folder))
-        self._thrift = Thrift(self.net._engine)
+        self._checkpoints, self._lock = Checkpoints(self.net.engine), threading.RLock()
         self._optimizer = Optimizer(self.net, param)
         self._snapshots = Snapshots(prefix_of(document), param.snapshot_format == SolverParameter.HDF5)
         self._prepared, self._resumed_from = False, None
@@ -99,9 +99,9 @@ class Solver:
 
     def _load(self, path: PathLike) -> None:
         self.net.copy_from(path)
-        shared = {id(blob.data_slot) for _, _, blob in self.net._parameters.learnable}
+        shared = {id(blob.data_slot) for _, _, blob in self.net.parameters.learnable}
         for net in self.test_nets:
-            if any(id(blob.data_slot) not in shared for _, _, blob in net._parameters.learnable):
+            if any(id(blob.data_slot) not in shared for _, _, blob in net.parameters.learnable):
                 net.copy_from(path)
 
     @property
@@ -148,25 +148,32 @@ class Solver:
     # Iterations
 
     def step(self, iterations: int) -> None:
-        """Train for so many iterations, with the tests, log lines and snapshots that fall due."""
-        param, end = self.param, self._iter + iterations
+        """Train for so many iterations, with the tests, log lines and snapshots that fall due.
+
+        Ctrl-C or an error leaves it at a whole iteration.
+        """
+        with self._lock:
+            self._step(iterations)
+
+    def _step(self, iterations: int) -> None:
+        param, end, lock = self.param, self._iter + iterations, self.net.engine.lock
         self._losses, self.stopped_early = deque(maxlen=param.average_loss), False
         for net in self.test_nets:  # now, and not after hours at the first test
             net.require_weights()
         if param.snapshot > 0:
             self._prepare_snapshots()
         if gpu := self._on_gpu():
-            gpu.crew.prepare()
+            gpu.replicas.prepare()
         try:
             while self._iter < end:
                 rate = self.lr
                 tests = self._is_due(param.test_interval) and (self._iter > 0 or param.test_initialization)
                 if not tests or self.test_all():
                     if gpu and gpu.can_queue():
-                        gpu.queue(rate, waits=self._iter + 1 == end)
+                        lock.run_with_sharers(gpu.queue, rate, self._iter + 1 == end)
                     else:
                         self._settle()
-                        self._notify(self._iterate(gpu), rate)
+                        self._notify(lock.run_with_sharers(self._iterate, gpu), rate)
                     if self._is_due(param.snapshot) or self._snapshot_wanted:
                         self.snapshot()
                 if self._stop_wanted:
@@ -197,39 +204,41 @@ class Solver:
             observer.on_step(self, loss, rate)
 
     def _iterate(self, gpu: Accelerated | None) -> float:
-        net = self.net
-        net._debug_info = self._is_due(self.param.display) and self.param.debug_info
-        net.clear_param_diffs()
-        for on_start, _ in self._callbacks:
-            on_start()
-        loss = gpu.crew.gradients() if gpu else self._gradients(net)
-        self._note_loss(loss)
-        for _, on_gradients_ready in self._callbacks:
-            on_gradients_ready()
-        self.apply_update()
-        self._thrift.after_update()
+        net, iteration, checkpoint = self.net, self._iter, self._checkpoints.take()
+        try:
+            net.debug_info = self._is_due(self.param.display) and self.param.debug_info
+            net.clear_param_diffs()
+            for on_start, _ in self._callbacks:
+                on_start()
+            loss = gpu.replicas.gradients() if gpu else self._gradients(net)
+            self._note_loss(loss)
+            for _, on_gradients_ready in self._callbacks:
+                on_gradients_ready()
+            self.apply_update()
+        except BaseException as error:
+            if self._iter == iteration:  # a batch that was refused would only be refused again
+                self._checkpoints.go_back(checkpoint, skips_batch=isinstance(error, CaffeError))
+            raise
         if self._is_due(divergence.WEIGHT_CHECK_INTERVAL):
             divergence.check_weights(net, self._iter)
         return loss
 
     def _gradients(self, net: Net) -> float:
         """Add an iteration's gradients to `net`'s diffs, and give its loss."""
-        total, last, engine = 0.0, len(net.layers) - 1, net._engine
-        observed = self._callbacks or any(net._callbacks) or net._debug_info
-        as_one = engine.is_self_contained and not (observed or devices.choice.gpu)
+        total, last, engine = 0.0, len(net.layers) - 1, net.engine
+        as_one = engine.is_one_program and not net.is_observed
+        if self.param.iter_size > 1:
+            self._optimizer.zero_blank_diffs(engine)  # so that one program serves for every batch
         for _ in range(self.param.iter_size):
             if as_one:
-                net._before_pass(0, last)
-                with engine.running():
-                    total += float(self._thrift.run())
+                net.check_ready(0, last)
+                total += engine.forward(0, last, True, engine.needs)
             else:
-                self._thrift.forget()
-                engine.drop_diffs()
-                total += float(net._run_forward(0, last, once=True))
+                total += net.forward_range(0, last, training=True)
             if not math.isfinite(total):
                 raise divergence.explain_loss(net, self._iter)
             if not as_one:
-                net._backward(last, 0, once=True)
+                net.backward_range(last, 0, training=True)
         return total / self.param.iter_size
 
     def _note_loss(self, loss: float) -> None:
@@ -239,27 +248,23 @@ class Solver:
 
     def apply_update(self) -> None:
         """Update the weights from the diffs that they hold, and count an iteration."""
-        rate, gpu = self.lr, self._on_gpu()
-        with self.net._engine.running():
-            norm = (gpu.updates if gpu else self._updates).apply(*self._optimizer.rates(rate, self._iter))
-        self._count_update(rate, norm)
+        self._on_gpu()
+        rate, iteration, before, step = self.lr, self._iter, self._rate_step, self._next_rate_step()
 
-    @functools.cached_property
-    def _updates(self) -> RepeatedUpdates:
-        from minicaffe.solver.updating import RepeatedUpdates  # it imports Numba
+        def count() -> None:
+            self._iter, self._rate_step = iteration + 1, step
 
-        return RepeatedUpdates(self._optimizer)
+        rates = self._optimizer.rates(rate, iteration)
+        norm = self.net.engine.lock.run_with_sharers(self._optimizer.apply, rates, count)
+        self._log_update(iteration, rate, step != before, norm)
 
-    def _count_update(self, rate: float, norm: Any) -> None:
-        step = self._next_rate_step()
-        if step != self._rate_step and self.param.lr_policy == "multistep":
-            logger.info("MultiStep Status: Iteration %d, step = %d", self._iter, step)
-        self._rate_step = step
-        if self._is_due(self.param.display):
-            logger.info("Iteration %d, lr = %g", self._iter, rate)
+    def _log_update(self, iteration: int, rate: float, is_new_step: bool, norm: Any) -> None:
+        if is_new_step and self.param.lr_policy == "multistep":
+            logger.info("MultiStep Status: Iteration %d, step = %d", iteration, self._rate_step)
+        if self.param.display > 0 and iteration % self.param.display == 0:
+            logger.info("Iteration %d, lr = %g", iteration, rate)
         if norm is not None:
             self._optimizer.log_clipping(float(norm))
-        self._iter += 1
 
     def _smoothed_loss(self) -> float:
         return sum(self._losses) / len(self._losses)
@@ -269,9 +274,7 @@ class Solver:
         self._last_display = (self._iter, now)
         speed = f"{(self._iter - before) / (now - then):g} iter/s, {now - then:g}s/{self.param.display} iters"
         logger.info("Iteration %d (%s), loss = %g", self._iter, speed, self._smoothed_loss())
-        _log_outputs(
-            "Train", self.net, {name: self.net.blobs[name].data_slot.peek() for name in self.net.outputs}
-        )
+        _log_outputs("Train", self.net, {name: self.net.blobs[name].peek() for name in self.net.outputs})
 
     def solve(self, state_file: AnyPath | None = None) -> None:
         """Train to `max_iter`, after restoring `state_file` if it is given."""
@@ -295,7 +298,7 @@ class Solver:
             logger.info("Optimization stopped early.")
             return
         if self._is_due(param.display):
-            self._losses.append(self.net._forward(0, len(self.net.layers) - 1))
+            self._losses.append(self.net.forward_range(0, len(self.net.layers) - 1))
             logger.info("Iteration %d, loss = %g", self._iter, self._smoothed_loss())
         if self._is_due(param.test_interval):
             self.test_all()
@@ -307,13 +310,15 @@ class Solver:
         """Run every test net. If a stop comes first, wind them back, for a resumed run to test again."""
         self._settle()
         self._share_weights()
-        marks = [(list(net._engine.counts), list(net._engine.states)) for net in self.test_nets]
-        if all(self._test(index, net) for index, net in enumerate(self.test_nets)):
-            return True
-        logger.info("Test interrupted.")
-        for net, (counts, states) in zip(self.test_nets, marks):
-            net._engine.resume(net._engine.seed, net._engine.origins, counts, states)
-        return False
+        positions, is_done = [net.engine.position for net in self.test_nets], False
+        try:
+            is_done = all(self._test(index, net) for index, net in enumerate(self.test_nets))
+        finally:
+            if not is_done:
+                logger.info("Test interrupted.")
+                for net, position in zip(self.test_nets, positions):
+                    net.engine.position = position
+        return is_done
 
     def _test(self, index: int, net: Net) -> bool:
         logger.info("Iteration %d, Testing net (#%d)", self._iter, index)
@@ -322,9 +327,9 @@ class Solver:
         for _ in range(count):
             if self._stop_wanted:
                 return False
-            loss += net._forward(0, len(net.layers) - 1)
+            loss += net.forward_range(0, len(net.layers) - 1)
             for name in net.outputs:
-                values = net.blobs[name].data_slot.peek().astype(np.float64)
+                values = net.blobs[name].peek().astype(np.float64)
                 if name in sums and sums[name].shape != values.shape:
                     message = f"output {quoted(name)} changes shape between test batches, so it has no mean"
                     raise CaffeError(message, help="read it with a Silence layer")
@@ -349,6 +354,10 @@ class Solver:
 
     def snapshot(self) -> None:
         """Save the weights, and all that an exact resume needs."""
+        with self._lock:
+            self._snapshot()
+
+    def _snapshot(self) -> None:
         self._settle()
         self._snapshot_wanted = False
         self._prepare_snapshots()
@@ -359,9 +368,9 @@ class Solver:
             self.param.type, self._seed, [_progress(net) for net in (self.net, *self.test_nets)]
         )
         state = State(
-            self._iter, "", self._rate_step, [slot.peek() for slot in self._optimizer.history], progress
+            self._iter, "", self._rate_step, [history.peek() for history in self._optimizer.history], progress
         )
-        layers = self.net._parameters.saved(self.param.snapshot_diff)
+        layers = self.net.parameters.saved(self.param.snapshot_diff)
         self.last_snapshot = self._snapshots.save(self._iter, self.net.graph.name, layers, state)
         self._saved_iter = self._iter
 
@@ -389,9 +398,9 @@ class Solver:
 
 
 def _progress(net: Net) -> NetProgress:
-    engine = net._engine
-    carried = {index: [np.asarray(x) for x in state] for index, state in enumerate(engine.states) if state}
-    return NetProgress(list(engine.counts), carried, engine.seed, list(engine.origins))
+    seed, origins, counts, carried = net.engine.position
+    states = {index: [np.asarray(x) for x in state] for index, state in carried.items()}
+    return NetProgress(list(map(int, counts)), states, seed, list(map(int, origins)))
 
 
 def _resume(net: Net, seed: int, progress: NetProgress) -> None:
@@ -400,9 +409,8 @@ def _resume(net: Net, seed: int, progress: NetProgress) -> None:
         logger.warning("The net has changed since the snapshot, so its data starts again from the beginning.")
         return
     net.graph.reseed(seed)
-    states = [progress.carried.get(index) for index in range(count)]
     origins = progress.mask_origins if len(progress.mask_origins) == count else [0] * count
-    net._engine.resume(progress.mask_seed, list(origins), list(progress.counts), states)
+    net.engine.position = Position(progress.mask_seed, origins, progress.counts, dict(progress.carried))
 
 
 def _log_outputs(kind: str, net: Net, outputs: Mapping[str, np.ndarray]) -> None:

@@ -5,7 +5,6 @@ import pytest
 import sketch
 
 from minicaffe.backends.cpu.elementwise import formula
-from minicaffe.backends.cpu.noted import Noted
 from minicaffe.backends.cpu.ops import CpuOps
 from minicaffe.backends.ops import product_plus
 
@@ -77,14 +76,3 @@ def test_broadcasting_and_folding(seed):
     a[a > 3] = np.nan
     for axis in range(a.ndim):
         np.testing.assert_array_equal(ops.largest(a, axis), a.max(axis, keepdims=True), strict=True)
-
-
-@pytest.mark.parametrize("ufunc", [*formula.EXACT, np.negative])
-def test_recorded_arithmetic_has_numpys_bits_and_memory_order(ufunc):
-    for seed in range(30):
-        arrays = [x * np.float32(10.0 ** -(seed % 3 * 20)) for x in operands(np.random.default_rng(seed))]
-        arrays = list(map(np.asarray, arrays[: ufunc.nin]))
-        with np.errstate(all="ignore"):
-            found, wanted = ufunc(*map(Noted, arrays)).array, np.asarray(ufunc(*arrays))
-        np.testing.assert_array_equal(found, wanted, strict=True)
-        assert np.squeeze(found).strides == np.squeeze(wanted).strides

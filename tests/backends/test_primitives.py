@@ -35,10 +35,10 @@ def check_convolution(rng, images, inputs, outputs, groups, size, window):
         x[x < 0.3], dy[dy < 0.3] = 0, 0
     y, dx, dw = naive.convolution(x, w, dy, window, groups)
     cache = {}
-    assert_close(ops.convolve(x, w, window, groups, cache), y, 2e-5)
+    assert_close(ops.convolve(x, w, window, groups, cache=cache), y, 2e-5)
     y += bias.reshape(-1, *[1] * len(size))
-    assert_close(ops.convolve(x, w, window, groups, cache, bias, 0.25), np.maximum(y, 0.25 * y), 2e-5)
-    assert_close(ops.convolve_input_grad(dy, w, size, window, groups, cache), dx, 2e-5)
+    assert_close(ops.convolve(x, w, window, groups, bias, 0.25, cache=cache), np.maximum(y, 0.25 * y), 2e-5)
+    assert_close(ops.convolve_input_grad(dy, w, size, window, groups, cache=cache), dx, 2e-5)
     assert_close(ops.convolve_weight_grad(x, dy, window, groups), dw, 2e-5)
 
 
@@ -211,16 +211,16 @@ def test_update_kernel_follows_the_rule(rule, fused):
     wanted = [w - change, change, *new_history[: len(history)]]
     gradient = ops.weight_grad(a, b) if fused else ops.matmul(a, b)
     assert isinstance(gradient, np.ndarray) != fused
-    w, change, history = ops.update(settings, w, gradient, history)
-    assert_close([w, change, *history], wanted, 1e-5)
+    scale = np.array(settings.gradient_scale, np.float32)
+    assert_close(ops.update(settings, np.ones(2), scale, w, gradient, history), wanted, 1e-5)
 
 
 def test_winograd_gives_the_same_bits_in_stages_as_in_one_kernel(monkeypatch):
     rng, window = np.random.default_rng(0), Window((3, 3), (1, 1), (1, 1), (1, 1))
     x, w = normal(rng, 3, 70, 90, 101), rng.standard_normal((48, 70, 3, 3), np.float32)
-    together = ops.convolve(x, w, window, 1, {})
+    together = ops.convolve(x, w, window, 1)
     monkeypatch.setattr(winograd, "SMALL_WEIGHTS", 0)
-    assert np.array_equal(ops.convolve(x, w, window, 1, {}), together)
+    assert np.array_equal(ops.convolve(x, w, window, 1), together)
 
 
 def rectified(rng, *shape):
@@ -258,6 +258,7 @@ def test_a_fused_update_skips_zeros(seed):
     rows, depth, columns = *draw(rng, 200, 300, 1), *draw(rng, 1, 256, 1), *draw(rng, 400, 13000, 1)
     a, b, w = rectified(rng, rows, depth), normal(rng, depth, columns), np.zeros((rows, columns), np.float32)
     settings = rules.Update(rules.SGD, False, 1, 0, 1, 0, 0, 0)
-    assert_close(
-        ops.update(settings, w, ops.weight_grad(a, b), [w.copy()])[1], a.astype(np.float64) @ b, 1e-5
-    )
+    change = ops.update(settings, np.ones(2), np.ones((), np.float32), w, ops.weight_grad(a, b), [w.copy()])[
+        1
+    ]
+    assert_close(change, a.astype(np.float64) @ b, 1e-5)

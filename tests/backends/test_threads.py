@@ -1,10 +1,12 @@
-"""The thread pool, the memory stock and the kernel cache."""
+"""The thread pool, the memory pool and the kernel cache."""
 
+import gc
 import hashlib
 import multiprocessing
 import os
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -72,16 +74,34 @@ def test_kernels_leave_the_callers_floating_point_mode_alone():
     assert np.float32(1e-38) / np.float32(100) > 0
 
 
-def test_memory_stays_flat_in_training_and_bounded_when_shapes_keep_changing():
-    solver = sketch.solver(LAYERS)
+def test_memory_stays_flat_in_training():
+    solver = sketch.solver(LAYERS, 'base_lr: 1e-4 lr_policy: "fixed" momentum: 0.9')
     train(solver)
-    held = memory.source.stock.held
-    solver.step(30)
-    assert memory.source.stock.held <= held
-    stock = memory.Stock()
+
+    def in_use():
+        """Python's and NumPy's own, the pool's, and the arena's."""
+        gc.collect()
+        scratch = solver.net.engine.executor().scratch.buffer
+        return tracemalloc.get_traced_memory()[0], memory.pool.requests, memory.pool.held, scratch.ctypes.data
+
+    tracemalloc.start()
+    try:
+        solver.step(3)
+        before = in_use()
+        solver.step(100)
+        after = in_use()
+    finally:
+        tracemalloc.stop()
+    assert solver.net.engine.executor().scratch.buffer.nbytes > 16 * 48 * 22 * 22 * 4  # it holds c1, at least
+    assert after[0] - before[0] < 100 * 50  # less than any object a step
+    assert after[1:] == before[1:]
+
+
+def test_the_pool_stays_bounded_when_shapes_keep_changing():
+    pool = memory.MemoryPool()
     for size in (int(1.6**power) << 10 for power in range(8, 26)):
-        stock.returned.append(stock.take(size))
-    assert stock.held <= memory.SLACK * size + (32 << 20)
+        pool.returned.append(pool.take(size))
+    assert pool.held <= memory.SLACK * size + (32 << 20)
 
 
 def test_a_second_process_compiles_nothing():

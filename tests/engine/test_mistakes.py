@@ -9,9 +9,9 @@ from sketch import conv, dense, shaped
 
 import minicaffe
 from minicaffe import TEST, TRAIN, CaffeError
+from minicaffe.backends.cpu.ops import CpuOps
 from minicaffe.formats.prototxt import parse_solver
 from minicaffe.inspection.check import Findings, check_solver
-from minicaffe.layers.activations import TanH
 
 INPUT = f"in Input > x,label {shaped((2, 3, 8, 8), (2,))}\n"
 LOSS = "\n loss SoftmaxWithLoss y,label > loss"
@@ -240,8 +240,13 @@ def test_a_test_layer_that_the_train_net_lacks_is_refused_before_the_first_step(
 def test_divergence_in_a_long_in_place_chain_runs_each_layer_again_only_once(monkeypatch):
     chain = "".join(f"\n t{i} TanH y > y" for i in range(50))
     solver = sketch.solver(two_layers() + chain + "\n bad Power y > y power_param { scale: nan }" + LOSS)
-    calls, forward = [], TanH.forward
-    monkeypatch.setattr(TanH, "forward", lambda self, *given: calls.append(self) or forward(self, *given))
+    calls, elementwise = [], CpuOps.elementwise
+
+    def counted(self, formula, *arrays):
+        calls.append(str(formula).count("value"))
+        return elementwise(self, formula, *arrays)
+
+    monkeypatch.setattr(CpuOps, "elementwise", counted)
     with pytest.raises(CaffeError, match='layer "bad": training has diverged'):
         solver.step(1)
-    assert len(calls) == 100
+    assert sum(calls) == 2 * 51  # with the Power layer

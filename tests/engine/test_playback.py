@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import sketch
 from random_nets import RandomNet
-from sketch import FILLERS, MIXED, SCALE, conv, dense, shaped
+from sketch import FILLERS, MIXED, SCALE, conv, dense, everything, shaped
 
 import minicaffe
 from minicaffe import CaffeError
-from minicaffe.backends.cpu.runtime import memory
-from minicaffe.engine import routine, thrift
+from minicaffe.executors.cpu import CpuExecutable
 from minicaffe.formats.prototxt import parse_net, parse_solver
 from minicaffe.layers.base import Layer
 
@@ -64,20 +63,17 @@ SOLVERS = [
 ]
 
 
-def everything(net):
-    blobs = [*net.blobs.values(), *(blob for own in net.params.values() for blob in own)]
-    return [slot.copy() for blob in blobs for slot in (blob.data_slot, blob.diff_slot)]
-
-
 def assert_same_bits(script, monkeypatch):
-    """`script` gives what it saw. Most of its passes must have been played back."""
-    plays, play = [], routine.Routine.play
-    monkeypatch.setattr(routine.Routine, "play", lambda self: (play(self), plays.append(self))[0])
+    """`script` gives what it saw. Some of its passes must have been played from tapes."""
+    played, run = [], CpuExecutable.run
+    monkeypatch.setattr(CpuExecutable, "run", lambda self, x: (played.append(bool(self.tape)), run(self, x)))
     found = script()
-    assert plays
-    sketch.forbid_playback(monkeypatch)
+    assert any(played)
+    sketch.forbid_tapes(monkeypatch)
+    played.clear()
     for index, (one, other) in enumerate(zip(found, script(), strict=True)):
         np.testing.assert_array_equal(one, other, err_msg=f"array {index}")
+    assert not any(played)
 
 
 def meddle(solver, rng, views, seen):
@@ -123,16 +119,13 @@ NETS = {
     "residual": RESIDUAL,
     "hosted": HOSTED,
 }
-HABITS = ["step", "frugal step", "forward", "forward and backward"]
+HABITS = ["step", "forward", "forward and backward"]
 
 
-@pytest.mark.parametrize("name, habit", [*itertools.product(list(NETS)[:-1], HABITS), ("hosted", "forward")])
+@pytest.mark.parametrize("name, habit", list(itertools.product(NETS, HABITS)))
 @pytest.mark.parametrize("seed", range(6))
 def test_a_meddling_script(name, habit, seed, monkeypatch):
-    monkeypatch.setattr(routine.Habit, "PAYS_OFF", 0)
     monkeypatch.setattr(minicaffe.backends, "_threads", 2)
-    if habit == "frugal step":
-        monkeypatch.setattr(thrift, "WORTHWHILE", 0)
 
     def script():
         solver = sketch.solver(NETS[name], f"base_lr: 0.003 {SOLVERS[seed % 3]}")
@@ -193,7 +186,6 @@ def test_training_with_each_algorithm(kind, channels, settings, monkeypatch):
 def test_random_nets(seed, monkeypatch):
     draft = RandomNet(random.Random(seed))
     text = draft.text(True)
-    monkeypatch.setattr(thrift, "WORTHWHILE", seed % 4 << 24)
 
     def script():
         rng, seen = np.random.default_rng(seed), []
@@ -202,7 +194,7 @@ def test_random_nets(seed, monkeypatch):
         net = solver.net if solver else minicaffe.Net(parse_net(text), draft.phase, seed=1)
         for blob in (blob for own in net.params.values() for blob in own):
             blob.data[...] = rng.uniform(0.1, 0.5, blob.shape)
-        for _ in range(5):
+        for _ in range(7):
             for name, classes in draft.classes.items():
                 shape = draft.shapes[name]
                 net.blobs[name].data[...] = (
@@ -214,9 +206,7 @@ def test_random_nets(seed, monkeypatch):
             seen += [net.blobs[name].data_slot.copy() for name in net.outputs]
         return seen + everything(net)
 
-    found = script()
-    sketch.forbid_playback(monkeypatch)
-    np.testing.assert_equal(found, script())
+    assert_same_bits(script, monkeypatch)
 
 
 def test_backward_through_folded_chains_after_a_warm_up(monkeypatch):
@@ -244,19 +234,17 @@ def test_a_script_that_updates_the_weights_itself_and_then_stops(layers, phase, 
         for name, blobs in net.params.items():
             if net.layer_dict[name].type == "BatchNorm":
                 blobs[1].data[...] = blobs[2].data[...] = 1
-        for turn in range(24):
+        for turn in range(34):
             sketch.feed(net, turn)
             net.clear_param_diffs()
-            net.forward()
-            net.backward()
+            played.append(sketch.only_plays(lambda: (net.forward(), net.backward())))
             for name in list(net.params)[turn > 9 :] if turn < 14 else ():
                 net.params[name][0].data[...] -= 0.001 * net.params[name][0].diff
             seen.append(net.blobs["loss"].data_slot.copy())
-            played.append(sketch.is_played_back(net, backward=True))
         return seen + everything(net)
 
     assert_same_bits(script, monkeypatch)
-    assert played[9] and played[23]
+    assert played[9] and played[33]
 
 
 def test_the_terms_of_a_residual_sum_can_be_read_after_a_step():
@@ -319,7 +307,7 @@ def test_a_users_layer_runs_in_every_pass():
 
     net = sketch.net(f"in Input > x {shaped((1,))}\n c Counting x > c\n r ReLU c > y")
     assert [net.forward(x=[2])["y"].item() for _ in range(5)] == [2, 4, 6, 8, 10]
-    assert sketch.is_played_back(net)
+    assert sketch.only_plays(net.forward)
 
 
 def test_an_input_that_was_never_filled_may_be_reshaped():
@@ -340,14 +328,3 @@ def test_a_step_uses_the_diff_that_a_script_gave_an_output(held):
         solver.step(1)
         assert net.params["fc"][0].diff.item() == 2 * given
         assert all(view.item() == given for view in views)
-
-
-def test_an_arena_never_joins_two_regions_that_touch(monkeypatch):
-    pages, starts = np.empty(1 << 17, np.uint8), itertools.count(0, 1 << 16)
-    monkeypatch.setattr(memory, "aligned", lambda size: pages[next(starts) :][:size])
-    arena = memory.Arena()
-    monkeypatch.setattr(arena, "_size", 1 << 15)
-    arena.returned.extend([arena.take(1 << 16), arena.take(1 << 16)])
-    monkeypatch.undo()
-    block = arena.take(1 << 17)
-    assert block.memory.nbytes >= block.size

@@ -1,5 +1,7 @@
 """Fused chains, fused updates and repeated passes show what the plain engine shows."""
 
+import functools
+
 import numpy as np
 import pytest
 import sketch
@@ -7,14 +9,19 @@ from naive import assert_close
 from sketch import MIXED, dense, shaped
 
 from minicaffe import TEST, TRAIN
-from minicaffe.engine import thrift
 
 
-def plain(net):
-    """With a callback round every layer, the engine runs them one at a time."""
-    net.before_forward(lambda _: None)
-    net.before_backward(lambda _: None)
-    return net
+def plain(thing):
+    """Make a net or a solver run op by op, with every blob kept."""
+
+    def plainly(method, *args, **options):
+        with sketch.plainly():
+            return method(*args, **options)
+
+    for name in ("forward", "backward", "step", "apply_update"):
+        if hasattr(thing, name):
+            setattr(thing, name, functools.partial(plainly, getattr(thing, name)))
+    return thing
 
 
 def pair(phase):
@@ -56,7 +63,7 @@ def test_fused_passes(phase, split_at):
 
 def test_after_a_step_every_blob_shows_its_value_and_each_parameter_its_update():
     fast, slow = sketch.solver(MIXED), sketch.solver(MIXED)
-    plain(slow.net)
+    plain(slow)
     slow.add_callback(lambda: None, lambda: slow.net.params["fc6"][0].diff)  # so that it is stored
     for solver in (fast, slow):
         sketch.feed(solver.net)
@@ -79,23 +86,22 @@ def zero_weights(solver):
 
 @pytest.mark.parametrize("then", [lambda _: None, next_batch, zero_weights, lambda s: s.apply_update()])
 @pytest.mark.parametrize("settings", ["momentum: 0.9", 'type: "RMSProp" iter_size: 2 clip_gradients: 1'])
-def test_diffs_that_a_step_freed_are_rebuilt(settings, then, monkeypatch):
+def test_diffs_that_a_step_freed_are_rebuilt(settings, then):
     settings += ' base_lr: 0.001 lr_policy: "fixed" weight_decay: 0.01'
     layers = MIXED.replace("    c1 Conv", "    d0 Dropout x > x\n    c1 Conv")
-    keeping = sketch.solver(layers, settings)
-    monkeypatch.setattr(thrift, "WORTHWHILE", 0)
-    freeing = sketch.solver(layers, settings)
+    freeing, keeping = sketch.solver(layers, settings), sketch.solver(layers, settings)
     for solver in (freeing, keeping):
         sketch.feed(solver.net)
-        solver.step(3)
-    assert freeing._thrift._past.diffs is None
-    for solver in (freeing, keeping):
-        then(solver)
-    assert_alike(freeing.net, keeping.net)
+        solver.step(2)
+    sketch.everything(keeping.net)
     for solver in (freeing, keeping):
         solver.step(1)
-    assert freeing._thrift._past is None
-    assert_alike(freeing.net, keeping.net)
+    rebuilding, kept = (solver.net.engine.state.latest[-1].execution for solver in (freeing, keeping))
+    for solver in (freeing, keeping):
+        then(solver)
+    assert not rebuilding.rebuilt
+    np.testing.assert_equal(sketch.everything(freeing.net), sketch.everything(keeping.net))
+    assert rebuilding.rebuilt and not kept.rebuilt
 
 
 def serve(nets, seeds, look=False):
@@ -112,7 +118,8 @@ def serve(nets, seeds, look=False):
 def test_repeated_passes():
     nets = pair(TEST)
     serve(nets, range(5))
-    assert sketch.is_played_back(nets[0])
+    assert sketch.only_plays(nets[0].forward)
+    nets[1].forward()
     serve(nets, range(5, 7), look=True)
     view = nets[0].blobs["sum"].data
     serve(nets, range(7, 9))

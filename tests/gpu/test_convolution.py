@@ -32,8 +32,8 @@ def ops():
 
 def all_three(ops, window, groups):
     return lambda x, w, dy: (
-        ops.convolve(x, w, window, groups, {}),
-        ops.convolve_input_grad(dy, w, x.shape[2:], window, groups, {}),
+        ops.convolve(x, w, window, groups),
+        ops.convolve_input_grad(dy, w, x.shape[2:], window, groups),
         ops.convolve_weight_grad(x, dy, window, groups),
     )
 
@@ -64,7 +64,7 @@ def test_values_and_gradients(case, ops):
 @pytest.mark.parametrize("groups", [1, 21])
 def test_upsampling_by_32_multiplies_few_zeros(groups, ops):
     window, shapes = Window((64, 64), (32, 32), (0, 0), (1, 1)), [(1, 21, 16, 16), (21, 21 // groups, 64, 64)]
-    (op,) = convolutions(lambda x, w: ops.convolve_input_grad(x, w, (544, 544), window, groups, {}), *shapes)
+    (op,) = convolutions(lambda x, w: ops.convolve_input_grad(x, w, (544, 544), window, groups), *shapes)
     (y,), kernel = op.outvars, op.invars[1]
     products = y.aval.size * kernel.aval.size // y.aval.shape[1]
     assert op.params["lhs_dilation"] == (1, 1)

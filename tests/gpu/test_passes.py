@@ -33,7 +33,7 @@ def both(script, phase=minicaffe.TRAIN, **options):
         net = minicaffe.Net(net_file(**options), phase, seed=1)
         script(net)
         results.append(everything(net))
-    assert net._engine.ops.compiles
+    assert net.engine.executor().ops.compiles
     assert_same(*results)
 
 
@@ -59,13 +59,18 @@ def test_backward_uses_weights_and_bottoms_that_were_changed_after_forward():
     both(script)
 
 
-def test_backward_after_forward_is_one_program(compilations):
+def test_backward_uses_what_forward_kept_for_it(compilations):
     minicaffe.set_mode_gpu()
     net = minicaffe.Net(net_file(middle=NORM + TWICE), minicaffe.TRAIN)
     net.forward()
-    compilations.clear()
     net.backward()
-    assert len(compilations) == 2  # one on each side of the Python layer
+    net.forward()  # it now keeps what backward needs
+    compilations.clear()
+    net.clear_param_diffs()
+    net.backward()
+    net.forward()
+    assert compilations == []
+    assert not any(record.execution.rebuilt for record in net.engine.state.latest if record)
 
 
 def test_a_blob_first_read_later_shows_its_own_pass():
@@ -76,16 +81,15 @@ def test_a_blob_first_read_later_shows_its_own_pass():
     both(script, minicaffe.TEST)
 
 
-def test_blobs_that_are_read_after_each_pass_are_not_computed_twice():
+def test_a_blob_that_was_read_is_kept_from_then_on():
     minicaffe.set_mode_gpu()
     net = minicaffe.Net(net_file(), minicaffe.TEST)
-    sizes = []
-    for looks in True, True, False, False:
+    rebuilt = []
+    for _ in range(3):
         net.forward()
-        sizes.append(len(net._engine.compiled.launches[-1].outcome.arrays))
-        if looks:
-            net.blobs["pool"].data.sum()
-    assert sizes == [1, 4, 4, 1]
+        net.blobs["pool"].data.sum()
+        rebuilt.append(bool(net.engine.state.latest[-1].execution.rebuilt))
+    assert rebuilt == [True, False, False]
 
 
 def test_shapes_may_alternate(compilations):

@@ -46,7 +46,7 @@ def test_each_device_has_its_own_masks_and_statistics_are_averaged(four):
     run = solver(gpu=four, middle=NORM + DROP)
     before = weights(run.net)
     run.step(1)
-    masks = [np.asarray(ops.uniform(ops.key(1, 2, 3), (64,))) for ops in run._accelerated.crew.ops]
+    masks = [np.asarray(ops.uniform(ops.key(1, 2, 3), (64,))) for ops in run._accelerated.replicas.ops]
     assert len({mask.tobytes() for mask in masks}) == 4
     whole = solver(batch=16, middle=NORM + DROP)
     assert_same(weights(whole.net), before, 0)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from small_runs import net_file, solver_file
 
@@ -86,11 +87,11 @@ def test_training_on_a_real_gpu_defaults_to_tf32_and_says_so(monkeypatch, lines)
 def test_every_product_has_the_chosen_precision(precision, wanted):
     minicaffe.set_mode_gpu()
     minicaffe.set_precision(precision)
-    engine = minicaffe.Net(net_file(), minicaffe.TRAIN)._engine
-    with engine.running():
-        every = range(1, len(engine.graph.nodes))
-        program = engine.compiled.program(every, every[::-1])
-        text = program.run.lower(program.plan.inputs(engine), True).as_text()
+    net = minicaffe.Net(net_file(), minicaffe.TRAIN)
+    engine, executor = net.engine, net.engine.executor()
+    plan = engine.forward_parts(0, len(net.layers) - 1)[-1].forward_plan(executor, True, engine.needs)
+    inputs = [np.zeros(value.shape, value.dtype) for value in (*plan.copied, *plan.pinned)]
+    text = plan.executable.function.lower(inputs).as_text()
     products = [
         line for line in text.splitlines() if "dot_general" in line or "stablehlo.convolution" in line
     ]

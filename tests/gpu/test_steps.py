@@ -62,7 +62,7 @@ def test_a_step_is_one_program_whatever_the_rate_and_iteration(compilations):
 def test_history_is_updated_where_it_lies():
     run = solver(gpu=0)
     run.step(1)
-    history = run._optimizer.history[0].get(run.net._engine.ops)
+    history = run._optimizer.history[0].get(run.net.engine.executor().ops)
     run.step(1)
     assert history.is_deleted()
 

@@ -11,8 +11,7 @@ from layer_nets import run_layer
 
 import minicaffe
 from minicaffe import TEST, TRAIN, CaffeError, backends
-from minicaffe.engine.stepper import as_list
-from minicaffe.layers.base import Run
+from minicaffe.layers.base import Run, as_list
 from minicaffe.layers.registry import layer_class, layer_type_list
 
 
@@ -289,12 +288,14 @@ def test_a_layer_keeps_float32_writes_to_no_input_and_takes_any_memory_order(cas
         inputs = [arrange(np.array(values, np.float32)) for values in trial.values]
         for array in inputs:
             array.flags.writeable = False
-        run = Run(ops, ops.key(0, 0, 0), 0, {}, needs=trial.free)
+        run = Run(ops, ops.key(0, 0, 0), 0, needs=trial.free)
         tops, saved = layer.forward(run, *inputs)
         rng = np.random.default_rng(1)  # not the inputs' seed: along its input, Normalize is flat
         top_diffs = [np.array(rng.normal(size=np.shape(top)), np.float32) for top in as_list(tops)]
         diffs = layer.backward(run, saved, *map(arrange, top_diffs))
-        results.append([ops.evaluate(array) for array in as_list(tops) + as_list(diffs) if array is not None])
+        results.append(
+            [ops.materialize(array) for array in as_list(tops) + as_list(diffs) if array is not None]
+        )
     assert all(array.dtype == np.float32 for array in results[0])
     assert_all_close(*results, 1e-5)
 
@@ -326,7 +327,7 @@ def test_repeated_passes_give_what_a_fresh_net_gives(case):
         for index in range(trial.count):
             net.blobs[f"x{index}"].data[...] = trial.values[index]
         net.forward()
-    if net._engine.states[-1] is None:  # a recurrent layer goes on from the pass before
+    if not net.engine.position.carried:  # a recurrent layer goes on from the pass before
         fresh = trial.run(phase=TEST)
         assert_all_close(trial.tops(net) + trial.diffs(net), trial.tops(fresh) + trial.diffs(fresh), 1e-12)
 
@@ -339,7 +340,7 @@ def test_playback_gives_the_same_bits(case, phase, dtype, monkeypatch):
         minicaffe.set_random_seed(1)
         trial, seen = Trial(case), []
         net = trial.run(phase=phase, dtype=dtype)
-        for _ in range(4):
+        for _ in range(6):
             for index, bottom in enumerate(case.bottoms):
                 net.blobs[f"x{index}"].data[...] = draw(bottom, trial.rng)
             trial.top_diffs = [trial.rng.normal(size=diff.shape) for diff in trial.top_diffs]
@@ -348,8 +349,8 @@ def test_playback_gives_the_same_bits(case, phase, dtype, monkeypatch):
         return net, seen + [blob.data_slot.copy() for blob in net.params.get("layer", ())]
 
     net, found = passes()
-    assert net.graph.nodes[-1].layer.on_host or sketch.is_played_back(net, backward=True)
-    sketch.forbid_playback(monkeypatch)
+    assert net.graph.nodes[-1].layer.on_host or sketch.only_plays(lambda: (net.forward(), net.backward()))
+    sketch.forbid_tapes(monkeypatch)
     assert_all_close(found, passes()[1], 0)
 
 

@@ -68,8 +68,7 @@ def test_each_unit_is_dropped_equally_often():
 def test_the_test_phase_is_the_identity_and_copies_nothing():
     net = dropout_net(phase=TEST)
     assert (net.forward()["a"] == 1).all()
-    ops = net._engine.ops
-    assert net.blobs["a"].data_slot.get(ops) is net.blobs["x"].data_slot.get(ops)
+    assert list(net.engine.state.latest[-1].plan.program.ops) == []
 
 
 def test_the_classic_form_scales_in_test_and_not_in_train():

@@ -54,27 +54,22 @@ def _scatter_add(rows: np.ndarray, index: np.ndarray, result: np.ndarray) -> Non
             result[i] += row
 
 
-def _refuse(bad: np.ndarray, values: np.ndarray, error: Callable[[float], Exception]) -> None:
+def _check(bad: np.ndarray, values: np.ndarray, error: Callable[[float], Exception]) -> None:
     if bad.any():
         raise error(float(np.asarray(values)[bad].flat[0]))
 
 
 def _uniform(key: Key, shape: Shape, dtype: Any) -> np.ndarray:
-    return np.random.default_rng(tuple(map(int, key))).random(shape, dtype)
+    return np.random.default_rng(tuple(key.tolist())).random(shape, dtype)
 
 
 def _hashed(key: Key) -> np.ndarray:
-    digest = hashlib.blake2b(repr(tuple(map(int, key))).encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(repr(tuple(key.tolist())).encode(), digest_size=8).digest()
     return np.array([int.from_bytes(digest) >> 1], np.int64)
 
 
 def _variance(xp: Any, total: Array, squares: Array, share: Array) -> Array:
     return xp.maximum(squares * share - (total * share) * (total * share), 0)
-
-
-def _program(function: Callable[..., Array], arrays: Sequence[Array]) -> formula.Program | None:
-    fits = all(x.size and x.dtype == formula.FLOAT32 for x in arrays)
-    return formula.translate(function, len(arrays)) if fits else None
 
 
 class CpuOps(Ops):
@@ -86,13 +81,19 @@ class CpuOps(Ops):
     def asarray(self, host: np.ndarray) -> Array:
         return np.asarray(host, self.dtype)
 
-    def from_host(self, host: np.ndarray) -> Array:
-        result = memory.empty(host.shape, self.dtype)
-        copy(result, host)
+    def copy_to_host(self, x: Array, host: np.ndarray) -> None:
+        copy(host, np.asarray(self.materialize(x)))
+
+    def copy(self, x: Array) -> Array:
+        result = memory.like(x := np.asarray(x))
+        copy(result, x)
         return result
 
-    def copy_to_host(self, x: Array, host: np.ndarray) -> None:
-        copy(host, np.asarray(self.evaluate(x)))
+    def derive(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return derive(function, *arguments)
+
+    def tick(self, callback: Callable[[], None]) -> None:
+        perform(callback)
 
     def zeros(self, shape: Shape) -> Array:
         return zeros(shape, self.dtype)
@@ -110,7 +111,7 @@ class CpuOps(Ops):
             start += part.shape[axis]
         return result
 
-    def embed(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
+    def pad_into(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
         result = _empty_like(x, shape, zeros)
         copy(result[region] if region else result, x)
         return result
@@ -125,11 +126,11 @@ class CpuOps(Ops):
         perform(_scatter_add, rows, index, result)
         return result
 
-    def refuse(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
-        perform(_refuse, bad, values, error)
+    def check(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
+        perform(_check, bad, values, error)
 
     def key(self, seed: int, layer: int, count: int) -> Key:
-        return seed, layer, count
+        return np.array([seed % 2**63, layer, count], np.int64)
 
     def uniform(self, key: Key, shape: Shape) -> Array:
         return derive(_uniform, key, shape, self.dtype)
@@ -144,20 +145,24 @@ class CpuOps(Ops):
         # Copies, because a caller's view may be the memory of either; they are small beside the result.
         return update.Product(copied(a), copied(b)) if update.worth_fusing(a, b) else self.matmul(a, b)
 
-    def evaluate(self, gradient: Array) -> Array:
-        if not isinstance(gradient, update.Product):
-            return gradient
-        result = memory.empty(gradient.shape, self.dtype)
-        multiply(Matrices(gradient.a), Matrices(gradient.b), Matrices(result))
+    def materialize(self, x: Array) -> Array:
+        if not isinstance(x, update.Product):
+            return x
+        result = memory.empty(x.shape, self.dtype)
+        multiply(Matrices(x.a), Matrices(x.b), Matrices(result))
         return result
 
-    def add_into(self, total: np.ndarray, gradient: Array) -> None:
-        """`add`, into a contiguous array. Only a routine can know that nothing else holds it."""
+    def assign(self, target: Array, values: Array) -> Array:
+        copy(target, np.asarray(values))
+        return target
+
+    def accumulate(self, total: Array, gradient: Array) -> Array:
         if isinstance(gradient, update.Product) and total.shape == gradient.shape:
             multiply(Matrices(gradient.a), Matrices(gradient.b), Matrices(total), add=True)
         else:
-            term = contiguous(self.reshape(self.evaluate(gradient), total.shape))
+            term = contiguous(self.reshape(self.materialize(gradient), total.shape))
             pointwise.combine(total, term, True, 1, None, out=total)
+        return total
 
     def convolve(
         self,
@@ -165,16 +170,24 @@ class CpuOps(Ops):
         weights: Array,
         window: Window,
         groups: int,
-        cache: Cache,
         bias: Array | None = None,
         slope: float | None = None,
+        exact: bool = False,
+        cache: Cache | None = None,
     ) -> Array:
-        return dispatch.forward(x, weights, window, groups, cache, _vector(bias), slope)
+        return dispatch.forward(x, weights, window, groups, cache, _vector(bias), slope, exact)
 
     def convolve_input_grad(
-        self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, cache: Cache
+        self,
+        dy: Array,
+        weights: Array,
+        size: Shape,
+        window: Window,
+        groups: int,
+        exact: bool = False,
+        cache: Cache | None = None,
     ) -> Array:
-        return dispatch.input_grad(dy, weights, size, window, groups, cache)
+        return dispatch.input_grad(dy, weights, size, window, groups, cache, exact)
 
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
         return dispatch.weight_grad(x, dy, window, groups)
@@ -182,6 +195,9 @@ class CpuOps(Ops):
     def max_pool(self, x: Array, window: Window, size: Shape) -> tuple[Array, Array]:
         y, winners = windows.max_pool(pixels(x), window, size)
         return channels_first(y), channels_first(winners)
+
+    def max_pool_values(self, x: Array, window: Window, size: Shape) -> Array:
+        return channels_first(windows.max_pool(pixels(x), window, size, finds_winners=False)[0])
 
     def max_pool_grad(self, dy: Array, winners: Array, window: Window, size: Shape) -> Array:
         return channels_first(windows.max_pool(pixels(dy), window, size, pixels(winners))[0])
@@ -215,7 +231,9 @@ class CpuOps(Ops):
     def lrn_grad(self, dy: Array, x: Array, size: int, alpha: float, beta: float, k: float) -> Array:
         return lrn(x, dy, size, alpha, beta, k)
 
-    def affine(self, x: Array, scale: Array, shift: Array, slope: float | None = None) -> Array:
+    def affine(
+        self, x: Array, scale: Array, shift: Array, slope: float | None = None, centre: Array | None = None
+    ) -> Array:
         return pointwise.blend(x, None, scale, scale, shift, None, slope)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
@@ -242,18 +260,18 @@ class CpuOps(Ops):
         return pointwise.blend(dy, x, a, b, c, gate, None)
 
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        program = _program(function, arrays)
+        program = formula.for_arrays(function, arrays)
         if program and len(program[0]) > len(arrays):
             return formula.evaluate(program, list(map(np.asarray, arrays)))
         return derive(function, np, *arrays)
 
     def total(self, function: Callable[..., Array], axes: Shape, *arrays: Array) -> Array:
-        if program := _program(function, arrays):
+        if program := formula.for_arrays(function, arrays):
             return formula.evaluate(program, list(map(np.asarray, arrays)), interpreter.ADD, axes)
         return derive(super().total, function, axes, *arrays)
 
     def largest(self, x: Array, axis: int) -> Array:
-        if program := _program(identity, [x]):
+        if program := formula.for_arrays(identity, [x]):
             return formula.evaluate(program, [x], interpreter.MAXIMUM, (axis,))
         return derive(super().largest, x, axis)
 
@@ -267,9 +285,17 @@ class CpuOps(Ops):
         return pointwise.combine(np.asarray(dy), np.asarray(x), False, slope, None)
 
     def update(
-        self, settings: Update, weights: Array, gradient: Array, history: Sequence[Array]
-    ) -> tuple[Array, Array, list[Array]]:
-        weights = contiguous(np.asarray(weights))
-        history = [contiguous(part) for part in history]
+        self,
+        settings: Update,
+        rates: Array,
+        scale: Array,
+        weights: Array,
+        gradient: Array,
+        history: Sequence[Array],
+    ) -> list[Array]:
         gradient = gradient if isinstance(gradient, update.Product) else np.asarray(gradient)
-        return weights, update.apply(settings, weights, gradient, history), history
+        return [
+            weights,
+            update.apply(settings, rates, np.asarray(scale), weights, gradient, history),
+            *history,
+        ]

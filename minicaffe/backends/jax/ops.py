@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +14,10 @@ from jax import lax
 
 from minicaffe.backends import rules
 from minicaffe.backends.jax import convolution, windows
-from minicaffe.backends.ops import Array, Cache, Gate, Key, Ops, Packed, Shape, Window
+from minicaffe.backends.ops import Array, Gate, Key, Ops, Packed, Shape, Window
 
 
-def wide(x: Array) -> Array:
+def to_float32(x: Array) -> Array:
     return x.astype(np.float32)
 
 
@@ -35,7 +36,7 @@ def _unpack(pixels: Array, places: Array, mean: Array, scale: Array, size: Shape
             whole = image.shape != item.shape or size == item.shape
             return image if whole else lax.dynamic_slice(image, (0, place[0], place[1]), size)
 
-        centred = wide(crop(item)) - crop(mean)
+        centred = to_float32(crop(item)) - crop(mean)
         return (jnp.where(place[2], centred[..., ::-1], centred) if mirrors else centred) * scale
 
     return jax.vmap(one)(pixels, places)
@@ -47,7 +48,6 @@ class JaxOps(Ops):
     xp = jnp
     dtype = np.dtype(np.float32)
     compiles = True
-    narrow = False  # whether products may give bfloat16; the other primitives give the type that they get
 
     def __init__(self, device: Any, precision: str, replica: int = 0) -> None:
         self.device, self.precision, self.replica = device, precision, replica
@@ -55,8 +55,17 @@ class JaxOps(Ops):
         self._operand = jnp.bfloat16 if precision == "bfloat16" else jnp.float32
         levels = {"float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
         self._level = levels.get(precision, lax.Precision.DEFAULT)
+        self._product_type: Any = self.dtype  # the other primitives give the type that they get
+
+    def allowing_bfloat16(self) -> JaxOps:
+        """The same, for layers whose products may be given in the type that they are computed in."""
+        ops = copy.copy(self)
+        ops._product_type = self._operand
+        return ops
 
     def asarray(self, host: np.ndarray | Packed) -> Array:
+        if isinstance(host, jax.Array):
+            return host
         if not isinstance(host, Packed):
             return self.from_host(host)
         if self.device not in host.means:
@@ -71,15 +80,19 @@ class JaxOps(Ops):
     def copy_to_host(self, x: Array, host: np.ndarray) -> None:
         host[...] = np.asarray(x)
 
-    def evaluate(self, gradient: Array) -> Array:
+    def materialize(self, x: Array) -> Array:
         """Of an array that several devices hold, this one's copy."""
-        is_shared = isinstance(getattr(gradient, "sharding", None), jax.sharding.NamedSharding)
-        return gradient.addressable_data(0) if is_shared else gradient
+        if isinstance(x, jax.core.Tracer) or not isinstance(
+            getattr(x, "sharding", None), jax.sharding.NamedSharding
+        ):
+            return x
+        return x.addressable_data(0)
 
-    def wait(self) -> None:
+    def tick(self, callback: Callable[[], None]) -> None:
         jax.block_until_ready(jax.live_arrays())
+        callback()
 
-    def embed(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
+    def pad_into(self, x: Array, shape: Shape, region: tuple[slice, ...]) -> Array:
         spans = [part.indices(n) for part, n in zip((*region, *[slice(None)] * len(shape)), shape)]
         if not x.size or any(step < 0 for _, _, step in spans):
             return jnp.zeros(shape, x.dtype).at[region].set(x)
@@ -90,7 +103,7 @@ class JaxOps(Ops):
     def scatter_add(self, rows: Array, index: Array, count: int) -> Array:
         return jnp.zeros((count, *rows.shape[1:]), rows.dtype).at[index].add(rows)
 
-    def refuse(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
+    def check(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
         if (found := np.asarray(values)[np.asarray(bad)]).size:
             raise error(float(found[0]))
 
@@ -105,27 +118,19 @@ class JaxOps(Ops):
         return carry, list(ys)
 
     def key(self, seed: int, layer: int, count: int) -> Key:
-        return seed, layer, count
-
-    def key_words(self, seed: int, layer: Any, count: Any) -> np.ndarray:
-        """Threefry keys, for one layer or an array of them. It is a cipher, so near keys are unrelated."""
-        low, high = (seed & 0xFFFFFFFF) + layer + (self.replica << 20), (seed >> 32) + count
-        return np.array([low, high]).astype(np.uint32).T
-
-    def _words(self, key: Key) -> Array:
-        return self.key_words(*key)
+        """Threefry's. It is a cipher, so near keys are unrelated."""
+        words = (seed & 0xFFFFFFFF) + layer + (self.replica << 20), (seed >> 32) + count
+        return np.array([word & 0xFFFFFFFF for word in words], np.uint32)
 
     def uniform(self, key: Key, shape: Shape) -> Array:
-        return jax.random.uniform(
-            jax.random.wrap_key_data(self._words(key), impl="threefry2x32"), shape, self.dtype
-        )
+        return jax.random.uniform(jax.random.wrap_key_data(key, impl="threefry2x32"), shape, self.dtype)
 
     def dropout(self, x: Array, key: Key, ratio: float, scale: float) -> Array:
-        return jnp.where(self.uniform(key, x.shape) >= ratio, wide(x) * scale, 0).astype(x.dtype)
+        return jnp.where(self.uniform(key, x.shape) >= ratio, to_float32(x) * scale, 0).astype(x.dtype)
 
     def _finish(self, y: Array, bias: Array | None = None, slope: float | None = None) -> Array:
         y = y if bias is None else y + _by_channel(bias, y)
-        return self._rectified(y, slope).astype(self._operand if self.narrow else self.dtype)
+        return self._rectified(y, slope).astype(self._product_type)
 
     def _rectified(self, x: Array, slope: float | None) -> Array:
         return x if slope is None else self.rectify(x, slope)
@@ -137,7 +142,7 @@ class JaxOps(Ops):
         return self._finish(self._product(a, b), bias, slope)
 
     def weight_grad(self, a: Array, b: Array) -> Array:
-        return wide(self._product(a, b))
+        return to_float32(self._product(a, b))
 
     def _operands(self, a: Array, b: Array) -> tuple[Array, Array]:
         return a.astype(self._operand), b.astype(self._operand)
@@ -148,21 +153,21 @@ class JaxOps(Ops):
         weights: Array,
         window: Window,
         groups: int,
-        cache: Cache,
         bias: Array | None = None,
         slope: float | None = None,
+        exact: bool = False,
     ) -> Array:
         y = convolution.convolve(*self._operands(x, weights), window, groups, self._level)
         return self._finish(y, bias, slope)
 
     def convolve_input_grad(
-        self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, cache: Cache
+        self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, exact: bool = False
     ) -> Array:
         dx = convolution.input_grad(*self._operands(dy, weights), size, window, groups, self._level)
         return self._finish(dx)
 
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
-        return wide(convolution.weight_grad(*self._operands(x, dy), window, groups, self._level))
+        return to_float32(convolution.weight_grad(*self._operands(x, dy), window, groups, self._level))
 
     def max_pool(self, x: Array, window: Window, size: Shape) -> tuple[Array, Array]:
         return windows.max_pool(x, window, size)
@@ -171,42 +176,50 @@ class JaxOps(Ops):
         return windows.max_pool_grad(dy, winners, window, size)
 
     def sum_pool(self, x: Array, window: Window, factors: np.ndarray) -> Array:
-        return windows.sum_pool(wide(x), window, factors).astype(x.dtype)
+        return windows.sum_pool(to_float32(x), window, factors).astype(x.dtype)
 
     def sum_pool_grad(self, dy: Array, window: Window, factors: np.ndarray, size: Shape) -> Array:
-        return windows.sum_pool_grad(wide(dy), window, factors, size).astype(dy.dtype)
+        return windows.sum_pool_grad(to_float32(dy), window, factors, size).astype(dy.dtype)
 
     def lrn(self, x: Array, size: int, alpha: float, beta: float, k: float) -> Array:
-        return windows.lrn(wide(x), size, alpha, beta, k).astype(x.dtype)
+        return windows.lrn(to_float32(x), size, alpha, beta, k).astype(x.dtype)
 
     def lrn_grad(self, dy: Array, x: Array, size: int, alpha: float, beta: float, k: float) -> Array:
-        return windows.lrn_grad(wide(dy), wide(x), size, alpha, beta, k).astype(x.dtype)
+        return windows.lrn_grad(to_float32(dy), to_float32(x), size, alpha, beta, k).astype(x.dtype)
 
-    def affine(self, x: Array, scale: Array, shift: Array, slope: float | None = None) -> Array:
-        return self._rectified(wide(x) * _by_channel(scale, x) + _by_channel(shift, x), slope).astype(x.dtype)
+    def affine(
+        self, x: Array, scale: Array, shift: Array, slope: float | None = None, centre: Array | None = None
+    ) -> Array:
+        return self._rectified(to_float32(x) * _by_channel(scale, x) + _by_channel(shift, x), slope).astype(
+            x.dtype
+        )
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         # One pass over x. Measuring from the first item's mean keeps the squares from cancelling.
-        axes, x = _other_axes(x), wide(x)
+        axes, x = _other_axes(x), to_float32(x)
         origin = x[:1].mean(axes)
         offsets = x - _by_channel(origin, x)
         mean = offsets.mean(axes)
         return origin + mean, jnp.maximum((offsets * offsets).mean(axes) - mean * mean, 0)
 
     def channel_sum(self, x: Array) -> Array:
-        return wide(x).sum(_other_axes(x))
+        return to_float32(x).sum(_other_axes(x))
 
     def _gated(self, dy: Array, x: Array, gate: Gate | None) -> Array:
         if gate is None:
-            return wide(dy)
-        return self.rectify_grad(wide(dy), self.affine(wide(x), gate.scale, gate.shift), gate.slope)
+            return to_float32(dy)
+        return self.rectify_grad(
+            to_float32(dy), self.affine(to_float32(x), gate.scale, gate.shift), gate.slope
+        )
 
     def affine_grad_sums(self, dy: Array, x: Array, centre: Array, gate: Gate | None) -> tuple[Array, Array]:
         dz = self._gated(dy, x, gate)
         return self.channel_sum(dz), self.channel_sum(dz * (x - _by_channel(centre, x)))
 
     def affine_grad(self, dy: Array, x: Array, a: Array, b: Array, c: Array, gate: Gate | None) -> Array:
-        return (_by_channel(a, x) * self._gated(dy, x, gate) + self.affine(wide(x), b, c)).astype(x.dtype)
+        return (_by_channel(a, x) * self._gated(dy, x, gate) + self.affine(to_float32(x), b, c)).astype(
+            x.dtype
+        )
 
     def add(self, a: Array, b: Array, slope: float | None = None) -> Array:
         return self._rectified(a + b, slope)
@@ -218,37 +231,15 @@ class JaxOps(Ops):
         return jnp.where(x > 0, dy, slope * dy if slope else 0)
 
     def update(
-        self, settings: rules.Update, weights: Array, gradient: Array, history: Sequence[Array]
-    ) -> tuple[Array, Array, list[Array]]:
-        change, *new = rules.step(settings, weights, wide(gradient), history[0], history[-1])
-        return weights - change, change, new[: len(history)]
-
-
-class TracingOps(JaxOps):
-    """The same within a program that is being traced, where no value is known yet."""
-
-    compiles = False
-
-    def __init__(self, ops: JaxOps, keys: Array) -> None:
-        super().__init__(ops.device, ops.precision)
-        self._keys = keys  # the `key_words` of every layer
-        self.errors: list[Callable[[float], Exception]] = []  # of each check that was asked for
-        self._verdicts: list[Array] = []
-
-    def from_host(self, host: np.ndarray) -> Array:
-        return jnp.asarray(np.array(host, self.dtype))
-
-    def evaluate(self, gradient: Array) -> Array:
-        return gradient
-
-    def _words(self, key: Key) -> Array:
-        return self._keys[key[1]]
-
-    def refuse(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
-        if bad.size:
-            self.errors.append(error)
-            self._verdicts.append(jnp.stack([bad.any(), wide(values).ravel()[bad.argmax()]]))
-
-    def verdicts(self) -> Array:
-        """A row for each of `errors`: whether it is due, and for what value."""
-        return jnp.stack(self._verdicts) if self._verdicts else jnp.zeros((0, 2), self.dtype)
+        self,
+        settings: rules.Update,
+        rates: Array,
+        scale: Array,
+        weights: Array,
+        gradient: Array,
+        history: Sequence[Array],
+    ) -> list[Array]:
+        decay, rate = rules.scheduled(settings.rule, settings.decay, settings.rate, rates)
+        settings = settings._replace(gradient_scale=scale, decay=decay, rate=rate)
+        change, *new = rules.step(settings, weights, to_float32(gradient), history[0], history[-1])
+        return [weights - change, change, *new[: len(history)]]

@@ -89,7 +89,7 @@ def _by_layer(net: Net, exported: Exported, values: Arrays) -> float:
 
 def _run_layer(net: Net, node: Node, bottoms: Arrays) -> Arrays:
     fill(net, bottoms)
-    net._forward(node.index, node.index)
+    net.forward_range(node.index, node.index)
     return {top: net.blobs[top].data.copy() for top in node.tops}
 
 

@@ -83,7 +83,7 @@ class Correlation(Layer):
 
     def forward(self, run: Run, a: Array, b: Array) -> tuple[Array, Any]:
         ops, shape, (centre, moved) = run.ops, a.shape, self._regions(a.shape)
-        a, b = (ops.embed(x, *self._padding(shape)) for x in (a, b))
+        a, b = (ops.pad_into(x, *self._padding(shape)) for x in (a, b))
         patches, formula = a[centre], product if self.multiplies else _distance
         y = ops.concatenate([ops.total(formula, (1,), patches, b[region]) for region in moved], 1)
         if self.kernel > 1:
@@ -107,8 +107,8 @@ class Correlation(Layer):
             else:
                 for_b = ops.elementwise(_distance_slope, b[region], patches, share)
                 da = da - for_b
-            db = ops.add(ops.embed(for_b, padded, region), db)
-        return [ops.embed(da, padded, centre)[inside], db[inside]]
+            db = ops.add(ops.pad_into(for_b, padded, region), db)
+        return [ops.pad_into(da, padded, centre)[inside], db[inside]]
 
     def multiply_adds(self, a: Shape, b: Shape) -> int:
         return math.prod(self.shapes(a, b)) * a[1] * self.kernel**2

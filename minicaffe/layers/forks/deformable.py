@@ -69,12 +69,12 @@ class DeformableConvolution(Convolution):
             xp.moveaxis(samples.values(run), -1, 1), (items, channels * len(taps), *taps.shape[2:])
         )
         flat = w.reshape(len(w), math.prod(w.shape[1:]), 1, 1)
-        y = ops.convolve(columns, flat, ONE_PIXEL, self.settings.group, run.cache, *bias)
+        y = ops.convolve(columns, flat, ONE_PIXEL, self.settings.group, *bias)
         return [y], (samples, columns, flat, [each.shape for each in inputs])
 
     def backward(self, run: Run, saved: Any, *dys: Array) -> list[Array | None]:
         (samples, columns, flat, shapes), (dy,), ops, groups = saved, dys, run.ops, self.settings.group
-        dcolumns = ops.convolve_input_grad(dy, flat, dy.shape[2:], ONE_PIXEL, groups, run.cache)
+        dcolumns = ops.convolve_input_grad(dy, flat, dy.shape[2:], ONE_PIXEL, groups)
         by_tap = ops.reshape(dcolumns, (*samples.shape[:2], math.prod(shapes[2][2:]), *dy.shape[2:]))
         dsamples = run.xp.moveaxis(by_tap, 1, -1)
         diffs = [

@@ -266,7 +266,7 @@ class Padding(Layer):
         shape = (*x.shape[:2], *(size + before + after for size in x.shape[2:]))
         inner = (slice(abs(before), abs(before) + min(pair)) for pair in zip(x.shape[2:], shape[2:]))
         region = (slice(None), slice(None), *inner)
-        return run.ops.embed(x, shape, region) if before + after > 0 else x[region]
+        return run.ops.pad_into(x, shape, region) if before + after > 0 else x[region]
 
     def forward(self, run: Run, x: Array) -> tuple[Array, None]:
         return self._padded(run, x, *self.ends), None

@@ -74,7 +74,7 @@ class Interp(Layer):
             upper = rows * share
             rows = take_grad(run, rows - upper, low, cropped[axis])
             dy = run.xp.moveaxis(rows + take_grad(run, upper, high, cropped[axis]), 0, axis)
-        return [dy if shape == cropped else run.ops.embed(dy, shape, self.region(shape))]
+        return [dy if shape == cropped else run.ops.pad_into(dy, shape, self.region(shape))]
 
     def to_onnx(self, b: Builder, x: Value, like: Value | None = None) -> Value:
         settings = self.spec.interp_param

@@ -202,7 +202,7 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
 
 @kernel
 def _max_pool(queue: int, x: Any, y: Any, winners: Any, back: bool, ys: Any, xs: Any, sizes: Any) -> None:
-    """Forward, `winners` is written. With `back` it is read, `x` is the top's diff and `y` the bottom's."""
+    """Forward writes any `winners`. With `back` it reads them, and `x` and `y` are diffs: top and bottom."""
     rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
     for task in claim(queue):
         for row in range(task * each, min(rows, (task + 1) * each)):
@@ -228,10 +228,11 @@ def _max_pool(queue: int, x: Any, y: Any, winners: Any, back: bool, ys: Any, xs:
                             if back:
                                 result += select(load(winners, place, lanes) == tap, value, 0)
                             else:
-                                winner = select(value > result, tap, winner)
+                                if len(winners):
+                                    winner = select(value > result, tap, winner)
                                 result = select(value > result, value, result)
                     store(y, out + c, lanes, result)
-                    if not back:
+                    if len(winners) and not back:
                         store(winners, out + c, lanes, winner)
 
 
@@ -239,12 +240,12 @@ LOWEST = float(np.finfo(np.float32).min)
 
 
 def max_pool(
-    x: np.ndarray, window: Window, size: Shape, winners: np.ndarray | None = None
+    x: np.ndarray, window: Window, size: Shape, winners: np.ndarray | None = None, finds_winners: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
     """The maxima and their places; or, given the places, the gradient for a top diff `x`."""
     back, y = winners is not None, memory.empty((len(x), *size, x.shape[-1]), x.dtype)
     if winners is None:
-        winners = memory.empty(y.shape, x.dtype)
+        winners = memory.empty(y.shape if finds_winners else (0,), x.dtype)
     if y.size:
         tasks, way = _walk(x, size, window, back, 1)
         threads.run(_max_pool, tasks, head(x), head(y), head(winners), back, *way)

@@ -54,8 +54,7 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
         return np.minimum(np.maximum(x[0], x[1]), x[2]) if function is np.clip else NotImplemented
 
 
-# These round as NumPy does.
-EXACT: dict[Any, int] = {
+_CODES: dict[Any, int] = {
     np.add: interpreter.ADD,
     np.subtract: interpreter.SUBTRACT,
     np.multiply: interpreter.MULTIPLY,
@@ -63,8 +62,6 @@ EXACT: dict[Any, int] = {
     np.maximum: interpreter.MAXIMUM,
     np.minimum: interpreter.MINIMUM,
     np.sqrt: interpreter.SQRT,
-}
-_CODES = EXACT | {
     np.greater: interpreter.GREATER,
     np.equal: interpreter.EQUAL,
     np.sign: interpreter.SIGN,
@@ -74,6 +71,9 @@ _CODES = EXACT | {
 _COMPOSED: dict[Any, Callable[..., Any]] = {
     np.negative: lambda x: x * -1,
     np.absolute: lambda x: np.sign(x) * x,
+    np.greater_equal: lambda x, y: np.greater(x, y) + np.equal(x, y),
+    np.not_equal: lambda x, y: 1 - np.equal(x, y),
+    np.square: lambda x: x * x,
     np.less: lambda x, y: np.greater(y, x),
     np.less_equal: lambda x, y: np.greater(y, x) + np.equal(x, y),
 }
@@ -89,13 +89,21 @@ def translate(formula: Callable[..., Any], arity: int) -> Program | None:
         return None
     if not (isinstance(result, _Symbol) and result.index < LONGEST):
         return None
+    with np.errstate(all="ignore"):
+        if np.result_type(formula(np, *[np.ones(1, FLOAT32)] * arity)).kind != "f":  # truth values
+            return None
     rows = np.array(lines[: result.index + 1])
     return np.ascontiguousarray(rows[:, :3], np.int64), rows[:, 3].astype(np.float32)
 
 
-@functools.cache
-def one_step(ufunc: np.ufunc) -> Any:
-    return translate(lambda xp, *x: ufunc(*x), ufunc.nin)
+def for_arrays(formula: Callable[..., Any], arrays: Sequence[Any]) -> Program | None:
+    """The same, if the kernel can take such arrays and give the formula's type."""
+    fits = all(0 not in x.shape and x.dtype == FLOAT32 for x in arrays)
+    return translate(formula, len(arrays)) if fits else None
+
+
+def has_kernel(formula: Callable[..., Any], arrays: Sequence[Any]) -> bool:
+    return for_arrays(formula, arrays) is not None
 
 
 class _Plan(NamedTuple):
@@ -150,15 +158,11 @@ def evaluate(
     inputs: Sequence[np.ndarray],
     fold: int = NOTHING,
     axes: Shape = (),
-    as_numpy: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Run a program on up to three float32 arrays that are not empty, and `fold` the result along `axes`.
-
-    Given what NumPy made of the same, the result has the memory order of that, and its denormal numbers.
-    """
+    """Run a program on up to three float32 arrays that are not empty, and `fold` the result along `axes`."""
     shape = np.broadcast(*inputs).shape
     leaders = (x for x in inputs if x.shape == shape and all(x.strides) and _is_transposed(x))
-    leader = next(leaders, None) if as_numpy is None else as_numpy
+    leader = next(leaders, None)
     order = tuple(range(len(shape))) if leader is None else memory.order_of(leader)
     inputs = list(inputs)
     while (plan := _plan(shape, order, axes, tuple((x.shape, x.strides) for x in inputs))).rearranged:
@@ -169,7 +173,7 @@ def evaluate(
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     parts = _arranged((plan.parts, *kept), (0, *(axis + 1 for axis in order)))
     arrays = tuple(map(head, [*(inputs * 3)[:3], parts]))
-    sizes = (*plan.sizes, fold, int(as_numpy is not None))
+    sizes = (*plan.sizes, fold)
     threads.run(interpreter.interpret, plan.tasks, arrays, *program, plan.axes, sizes)
     if plan.parts > 1:
         parts = evaluate(IDENTITY, [parts], fold, (0,))

@@ -27,7 +27,7 @@ from minicaffe.backends.cpu.runtime.simd import (
     table,
 )
 from minicaffe.backends.cpu.runtime.strided import offsets
-from minicaffe.backends.cpu.runtime.tasks import claim, keep_denormals, workspace
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.rules import sign, sqrt
 
 RUN = 256  # values at a time
@@ -107,7 +107,7 @@ def _fill(to: Any, value: Any, length: int) -> None:
 @kernel
 def interpret(queue: int, arrays: Any, program: Any, constants: Any, axes: Any, sizes: Any) -> None:
     """Each of `height` results is a row of `width`, folded over `depth` rows and perhaps along itself."""
-    height, depth, width, band, span, runs_on, fold, exact = sizes
+    height, depth, width, band, span, runs_on, fold = sizes
     out, slots, places, starts = arrays[OUT], workspace(queue, constants), table(LONGEST), table(TABLES)
     last, folded, start_value = len(program) - 1, at(slots, LONGEST * RUN), 0.0 if fold == ADD else -math.inf
     bands, spans, along = (height + band - 1) // band, (width + span - 1) // span, not runs_on >> OUT
@@ -115,8 +115,6 @@ def interpret(queue: int, arrays: Any, program: Any, constants: Any, axes: Any, 
         places[line] = line * RUN
         _fill(at(slots, line * RUN), constants[line], min(RUN, width) if program[line, 0] == CONSTANT else 0)
     for task in claim(queue):
-        if exact:
-            keep_denormals()
         top, left, near = task // spans % bands * band, task % spans * span, task // (spans * bands) * BATCH
         terms, end, right = min(BATCH, depth - near), min(height, top + band), min(width, left + span)
         part = (near // BATCH * spans + task % spans) * height if along else near // BATCH * height * width

@@ -14,13 +14,13 @@ from minicaffe.backends.cpu.products.gemm_kernel import BLOCK_FLOATS
 from minicaffe.backends.cpu.products.tile import ROWS, UNROLL, tile
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel
-from minicaffe.backends.cpu.runtime.recording import perform
 from minicaffe.backends.cpu.runtime.simd import LANES, at, load, splat, store, table
 from minicaffe.backends.cpu.runtime.strided import contiguous, head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
-from minicaffe.backends.rules import HISTORY_LENGTH, SGD, Update, step
+from minicaffe.backends.rules import HISTORY_LENGTH, SGD, Update, scheduled, step
 
 inlined(step)
+inlined(scheduled)
 
 DEEPEST = 256  # of a product that is fused
 GROUP = 4 * ROWS  # rows at a time
@@ -44,12 +44,17 @@ def _updater(rule: int, l1: bool) -> Any:
     """The kernel for one rule. Its gradient is `a` if `depth` is 0, or else `a` times the panels `b`."""
     two_histories = HISTORY_LENGTH[rule] == 2
 
-    def update(queue: int, w: Any, h: Any, v: Any, change: Any, a: Any, b: Any, sizes: Any, s: Any) -> None:
+    def update(queue: int, arrays: Any, sizes: Any, constants: Any, rates: Any) -> None:
+        w, h, v, change, a, b, survey, scale = arrays
         scratch = workspace(queue, w)
         count, width, depth, band, span = sizes
+        decay, rate = scheduled(rule, constants[0], constants[1], rates)
         # Vectors, so that nothing is converted or spread in the loop.
-        scale, decay, rate, delta = splat(w, s[0]), splat(w, s[1]), splat(w, s[2]), splat(w, s[5])
-        settings = Update(rule, l1, scale, decay, rate, splat(w, s[3]), splat(w, s[4]), delta)
+        momentum, momentum2, delta = splat(w, constants[2]), splat(w, constants[3]), splat(w, constants[4])
+        settings = Update(
+            rule, l1, splat(w, scale[0]), splat(w, decay), splat(w, rate), momentum, momentum2, delta
+        )
+        may_skip = len(survey) > 0 and sparse.is_finite(at(survey, 0), len(survey))
         rows, sum_rows, depths, coming = (
             table(GROUP_TABLE),
             table(GROUP_TABLE),
@@ -70,7 +75,7 @@ def _updater(rule: int, l1: bool) -> Any:
                     rows[r], sum_rows[r] = min(i + r, height - 1) * depth, r * (span + 16)
                 # The weights and the history are on their way while the gradient is summed.
                 ahead, end, done = i * width + left, i * width + left + wide, 0
-                if depth and sparse.pays(at(a, 0), rows, many, depths, depth):
+                if may_skip and sparse.pays(at(a, 0), rows, many, depths, depth):
                     sparse.mark(masks, at(a, 0), rows, many, depth)
                     done = wide - wide % sparse.WIDTH
                 for j in range(0, done, sparse.WIDTH):
@@ -123,7 +128,12 @@ def worth_fusing(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def apply(
-    update: Update, weights: np.ndarray, gradient: np.ndarray | Product, history: Sequence[np.ndarray]
+    update: Update,
+    rates: np.ndarray,
+    scale: np.ndarray,
+    weights: np.ndarray,
+    gradient: np.ndarray | Product,
+    history: Sequence[np.ndarray],
 ) -> np.ndarray:
     """Change `weights` and `history` in place, and give what was subtracted."""
     change = history[0] if update.rule == SGD else memory.empty(weights.shape, weights.dtype)
@@ -133,18 +143,18 @@ def apply(
     if isinstance(gradient, Product):
         depth, width = gradient.b.shape
         span = even(width, SPAN, sparse.WIDTH)
-        factors = (head(contiguous(gradient.a)), head(pack(Matrices(gradient.b)).view))
+        panels = pack(Matrices(gradient.b))
+        factors = (
+            head(contiguous(gradient.a)),
+            head(panels.view),
+            w[:0] if panels.survey is None else panels.survey,
+        )
     else:
-        depth, width, span, factors = 0, 64 * LANES, 64 * LANES, (head(contiguous(gradient)), w)
+        depth, width, span, factors = 0, 64 * LANES, 64 * LANES, (head(contiguous(gradient)), w, w[:0])
     height = -(-weights.size // width)
     band = -(-threads.rows_per_task(height, span) // GROUP) * GROUP
     arrays = (w, head(history[0]), head(history[1]) if len(history) > 1 else w[:0], head(change), *factors)
-    settings = np.array(update[2:], np.float64)
-    for place, value in enumerate(update[2:]):
-        if isinstance(value, np.ndarray):  # it may be another next time
-            perform(np.copyto, settings[place : place + 1], value)
+    sizes, constants = (weights.size, width, depth, band, span), tuple(map(float, update[3:]))
     tasks = -(-height // band) * -(-width // span)
-    threads.run(
-        _updater(update.rule, update.l1), tasks, *arrays, (weights.size, width, depth, band, span), settings
-    )
+    threads.run(_updater(update.rule, update.l1), tasks, (*arrays, head(scale)), sizes, constants, rates)
     return change

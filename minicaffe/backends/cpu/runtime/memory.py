@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -49,11 +49,6 @@ class _Block(NamedTuple):
     address: int
     memory: np.ndarray
 
-    @property
-    def edges(self) -> list[tuple[int, int]]:
-        """Where it starts and ends. Two allocations may touch, but a block can keep only one alive."""
-        return [(id(self.memory), self.address + offset) for offset in (0, self.size)]
-
 
 class _Lease:
     """The base of one array and of all its views."""
@@ -68,15 +63,22 @@ class _Lease:
         self.returned.append(self.block)  # takes no lock, since the collector can call this anywhere
 
 
-class Stock:
-    smallest = SMALLEST
+class Allocator(Protocol):
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> np.ndarray: ...
 
+
+class MemoryPool:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.returned: deque[_Block] = deque()
         self.free: list[_Block] = []  # sorted
         self.requests = 0
         self.held = self.lent = self.most_lent = self.dropped = 0  # bytes
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> np.ndarray:
+        if size < SMALLEST:
+            return np.empty(shape, dtype)
+        return np.asarray(_Lease(self.take(size), self.returned, shape, dtype))
 
     def take(self, size: int) -> _Block:
         with self.lock:
@@ -97,11 +99,11 @@ class Stock:
             return _Block(size, -self.requests, address, memory)
 
     def _make_room(self, size: int) -> None:
-        """Keep the stock near the peak need: very near, unless that has already cost many fresh pages."""
+        """Keep the pool near the peak need: very near, unless that has already cost many fresh pages."""
         need = max(self.most_lent, self.lent + size)
         self._drop(self.held + size - need * (SLACK if self.dropped > need else 1) - (32 << 20))
 
-    def shed(self, size: int) -> None:
+    def shed(self, size: float) -> None:
         with self.lock:
             self._collect()
             self._drop(size)
@@ -126,52 +128,17 @@ class Stock:
         self.held = self.lent + sum(block.size for block in blocks)
 
 
-class Arena:
-    """The memory of one recording, which keeps it all. Gaps are split and joined, so little is wasted."""
+class _Lasting:
+    """For arrays that are used many times, of which even small ones are worth starting on a cache line."""
 
-    smallest = 1
-
-    def __init__(self) -> None:
-        self.returned: deque[_Block] = deque()
-        self._gaps: list[_Block] = []  # sorted
-        self._edges: dict[tuple[int, int], _Block] = {}  # the gaps, by each of their edges
-        self._size = 1 << 16
-
-    def take(self, size: int) -> _Block:
-        while self.returned:
-            self._free(self.returned.popleft())
-        size += -size % 64
-        index = bisect.bisect_left(self._gaps, (size,))
-        if index < len(self._gaps):
-            gap = self._claim(self._gaps[index])
-        else:  # the system lends only the pages that are touched
-            region = aligned(max(size, min(self._size, LARGEST_REGION)))
-            gap, self._size = _Block(len(region), 0, region.ctypes.data, region), self._size + len(region)
-            common.shed(len(region))
-        if gap.size > size:
-            self._free(gap._replace(size=gap.size - size, address=gap.address + size))
-        return gap._replace(size=size)
-
-    def _claim(self, gap: _Block) -> _Block:
-        for edge in gap.edges:
-            del self._edges[edge]
-        return self._gaps.pop(bisect.bisect_left(self._gaps, gap[:3]))
-
-    def _free(self, block: _Block) -> None:
-        for edge in block.edges:
-            if edge in self._edges:
-                gap = self._claim(self._edges[edge])
-                block = gap._replace(size=block.size + gap.size, address=min(block.address, gap.address))
-        self._edges.update(dict.fromkeys(block.edges, block))
-        bisect.insort(self._gaps, block)
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> np.ndarray:
+        if size < SMALLEST:
+            return np.asarray(Alias(block := aligned(size).view(dtype).reshape(shape), block))
+        return pool.empty(shape, dtype, size)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    stock = source.stock
-    if size < stock.smallest:
-        return np.empty(shape, dtype)
-    return np.asarray(_Lease(stock.take(size), stock.returned, shape, dtype))
+    return current.allocator.empty(shape, dtype, math.prod(shape) * dtype.itemsize)
 
 
 def order_of(x: np.ndarray) -> tuple[int, ...]:
@@ -179,39 +146,31 @@ def order_of(x: np.ndarray) -> tuple[int, ...]:
     return tuple(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
 
 
-def like(x: np.ndarray, lasting: bool = False) -> np.ndarray:
-    """An empty array in the memory order of `x`. If it is `lasting`, it shares memory with no earlier one."""
+def like(x: np.ndarray) -> np.ndarray:
+    """An empty array in the memory order of `x`."""
+    if x.flags.c_contiguous:
+        return empty(x.shape, x.dtype)
     order = order_of(x)
-    flat = aligned(x.nbytes).view(x.dtype) if lasting else empty((x.size,), x.dtype)
-    return flat.reshape([x.shape[axis] for axis in order]).transpose(np.argsort(order))
+    flat = empty(tuple(x.shape[axis] for axis in order), x.dtype)
+    return flat.transpose(sorted(range(x.ndim), key=order.__getitem__))
 
 
 class Alias:
-    """The base of a writable array on the memory of `array`, which holds on to `keep` and nothing else."""
+    """The base of a writable array on the memory of `array`, which holds on to `base` and nothing else."""
 
-    def __init__(self, array: np.ndarray, keep: object) -> None:
-        self.keep = keep
+    def __init__(self, array: np.ndarray, base: object) -> None:
+        self.base = base
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
-def unleased(array: np.ndarray) -> np.ndarray:
-    """`array`, without stopping the current stock from using its block again."""
-    base: Any = array
-    while isinstance(base, np.ndarray | memoryview):
-        base = base.obj if isinstance(base, memoryview) else base.base
-    if isinstance(base, _Lease) and base.returned is source.stock.returned:
-        return np.asarray(Alias(array, base.block))
-    return array
+pool, lasting = MemoryPool(), _Lasting()
 
 
-common = Stock()
+class _Current(threading.local):
+    allocator: Allocator = pool
 
 
-class _Source(threading.local):
-    stock: Stock | Arena = common
-
-
-source = _Source()
+current = _Current()
 if hasattr(os, "register_at_fork"):
     # Holding the lock over the fork could stall a batch that the fork waits for. At worst a block is lost.
-    os.register_at_fork(after_in_child=lambda: setattr(common, "lock", threading.Lock()))
+    os.register_at_fork(after_in_child=lambda: setattr(pool, "lock", threading.Lock()))

@@ -1,4 +1,4 @@
-"""Noting the calls that the primitives make, so that they can be made again on other values.
+"""The tape: the calls that a program's primitives make, noted so that they can be made again at once.
 
 Inside a primitive, whatever reads its arguments' values must go through `threads.run`, `perform` or `derive`.
 Anything else that it computes is taken for a constant, and so must not lie in `memory.empty`.
@@ -15,57 +15,45 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.cpu.runtime.arena import unwatched
 from minicaffe.backends.ops import Cache
+from minicaffe.trees import leaves, mapped
 
 T = TypeVar("T")
 PAGE = 256  # integers; more than any kernel's arguments take
-
-
-class Unrecordable(Exception):
-    """Python wanted a value that may be another next time."""
-
-
-def mapped(change: Callable[[Any], Any], kind: Any, tree: Any) -> Any:
-    """`tree`, with `change` applied to each instance of `kind` in its lists and tuples."""
-    if isinstance(tree, kind):
-        return change(tree)
-    if not isinstance(tree, list | tuple):
-        return tree
-    items = [mapped(change, kind, item) for item in tree]
-    return getattr(tree, "_make", type(tree))(items)
+TASKS = 2  # where a noted call has its number of tasks
 
 
 class Tape:
-    """Recorded calls have their own memory, which their temporary arrays share as they did at first."""
+    """On a `dry` tape, kernels are noted but do not run."""
 
-    def __init__(self) -> None:
-        self.calls: list[
-            tuple[Callable[..., Any] | None, Any]
-        ] = []  # None: the kernels between two addresses
-        self.room, self.is_shared = 0, False
+    def __init__(self, dry: bool = False) -> None:
+        # A function and its arguments, or else None and the two addresses between which kernels are written.
+        self.calls: list[tuple[Callable[..., Any] | None, Any]] = []
+        self.dry, self.room, self.is_shared, self.has_python = dry, 0, False, False
         self.page = np.zeros(PAGE, np.int64)  # where a kernel writes down how it was called
+        self.page_address = self.page.ctypes.data
         self._words: list[int] = []
         self._kept: list[Any] = []  # what the words point to
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        with _using(self, memory.Arena()):
-            yield
+    def finish(self) -> None:
         self._kept.append(words := np.array(self._words, np.int64))
         for function, span in self.calls:
             if function is None:
                 span[:] = [words.ctypes.data + 8 * index for index in span]
 
     def note(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self.calls.append((function, mapped(memory.unleased, np.ndarray, arguments)))
+        self.calls.append((function, mapped(unwatched, np.ndarray, arguments)))
+        self.has_python = True
 
-    def note_kernel(self, arguments: tuple[Any, ...], room: int, shared: bool) -> None:
+    def note_kernel(self, arguments: tuple[Any, ...], tasks: int, room: int) -> None:
         if not self.calls or self.calls[-1][0] is not None:
             self.calls.append((None, [len(self._words), 0]))
+        self.page[TASKS] = tasks
         self._words += self.page[: self.page[0]].tolist()
         self.calls[-1][1][1] = len(self._words)
-        self._kept.append(mapped(memory.unleased, np.ndarray, arguments))
-        self.room, self.is_shared = max(self.room, room), self.is_shared or shared
+        self._kept += map(unwatched, leaves(np.ndarray, arguments))
+        self.room, self.is_shared = max(self.room, room), self.is_shared or tasks > 1
 
 
 class _Current(threading.local):
@@ -76,24 +64,32 @@ current = _Current()
 
 
 @contextlib.contextmanager
-def _using(tape: Tape | None, stock: memory.Stock | memory.Arena) -> Iterator[None]:
-    before = current.tape, memory.source.stock
-    current.tape, memory.source.stock = tape, stock
+def using(allocator: memory.Allocator, tape: Tape | None = None) -> Iterator[None]:
+    before = current.tape, memory.current.allocator
     try:
+        current.tape, memory.current.allocator = tape, allocator
         yield
     finally:
-        current.tape, memory.source.stock = before
+        current.tape, memory.current.allocator = before
 
 
-def paused() -> contextlib.AbstractContextManager[None]:
-    return _using(None, memory.common)
+def cached(cache: Cache | None, name: Hashable, make: Callable[[], T]) -> T:
+    """Something made from weights alone. They come with a `cache` if they are standing still."""
+    if cache is None:
+        return make()
+    if name not in cache:
+        with using(memory.lasting):
+            cache[name] = make()
+    result: T = cache[name]
+    return result
 
 
 def perform(function: Callable[..., Any], *arguments: Any) -> None:
     """Call `function`, for its effect on the arrays among `arguments`."""
-    function(*arguments)
-    if current.tape:
-        current.tape.note(function, *arguments)
+    if tape := current.tape:
+        tape.note(function, *arguments)
+    if not (tape and tape.dry):
+        function(*arguments)
 
 
 def _refill(kept: np.ndarray, function: Callable[..., Any], *arguments: Any) -> None:
@@ -105,40 +101,31 @@ def _refill_each(kept: list[np.ndarray], function: Callable[..., Any], *argument
         array[...] = values
 
 
-def _kept(values: Any) -> np.ndarray:
-    array = memory.like(np.asarray(values))
+def _planned(values: np.ndarray) -> np.ndarray:
+    """NumPy's result, moved to where the memory plan has it, unless it is too small to matter."""
+    if values.nbytes < memory.SMALLEST and values.flags.writeable:
+        return values
+    array = memory.like(values)
     array[...] = values
     return array
 
 
 def derive(function: Callable[..., Any], *arguments: Any) -> Any:
     """What `function` gives: one array or several, which are all new or all views of its arguments."""
-    result, tape = function(*arguments), current.tape
-    if not tape:
-        return result
+    result = function(*arguments)
     several = isinstance(result, list | tuple)
-    parts = result if several else [result]
-    if not all(isinstance(part, np.ndarray | np.generic) for part in parts):
-        raise Unrecordable
-    given: list[np.ndarray] = []
-    mapped(given.append, np.ndarray, arguments)
-    if all(not part.size or any(np.may_share_memory(part, x) for x in given) for part in parts):
-        return result
-    kept = list(map(_kept, parts))
-    if several:
-        tape.note(_refill_each, kept, function, *arguments)
-    elif isinstance(function, np.ufunc):
-        tape.note(functools.partial(function, out=memory.unleased(kept[0])), *arguments)
-    else:
-        tape.note(_refill, *kept, function, *arguments)
-    return kept if several else kept[0]
+    parts = list(map(np.asarray, result)) if several else [np.asarray(result)]
+    if memory.current.allocator is not memory.pool and not _are_views(parts, arguments):
+        parts = list(map(_planned, parts))
+        if (tape := current.tape) and several:
+            tape.note(_refill_each, parts, function, *arguments)
+        elif tape and isinstance(function, np.ufunc):
+            tape.note(functools.partial(function, out=unwatched(parts[0])), *arguments)
+        elif tape:
+            tape.note(_refill, *parts, function, *arguments)
+    return parts if several else parts[0]
 
 
-def cached(cache: Cache | None, name: Hashable, make: Callable[[], T]) -> T:
-    """Something made from weights alone. They come with a `cache` if they are standing still."""
-    if cache is None:
-        return make()
-    if name not in cache:
-        cache[name] = make()
-    result: T = cache[name]
-    return result
+def _are_views(parts: list[np.ndarray], arguments: tuple[Any, ...]) -> bool:
+    given = leaves(np.ndarray, arguments)
+    return all(not part.size or any(np.may_share_memory(part, x) for x in given) for part in parts)

@@ -182,7 +182,7 @@ def head(x: np.ndarray) -> np.ndarray:
     flags = x.flags
     first = x.ravel() if flags.c_contiguous else x[(0,) * (x.ndim - 1)][:1]
     if not flags.writeable:  # kernels never write to their inputs, but Numba would compile again
-        first = np.asarray(memory.Alias(first, keep=first))
+        first = np.asarray(memory.Alias(first, first))
     return first
 
 

@@ -18,10 +18,10 @@ from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
+from minicaffe.backends.cpu.runtime.compiler import kernel
 from minicaffe.backends.cpu.runtime.simd import INT32, INT64, ON_X86, Emitter, at, emitted
 
-# A team is a table with a row of LINE integers for the job, and then one for each thread: its queue.
+# A pool is a table with a row of LINE integers for the job, and then one for each thread: its queue.
 LINE = 16
 JOB, JOBS, FUNCTION, ARGUMENTS, TASKS, SIZE = range(6)  # JOB is 0 while none is open
 NOTE = 6  # if not 0, where to write down the next call
@@ -97,12 +97,6 @@ def _enter(_: Any, function: Any, arguments: Any, queue: Any) -> Any:
     return emitted(types.void, (function, arguments, queue), emit)
 
 
-@subroutine
-def keep_denormals() -> None:
-    """For the rest of this kernel, on this thread."""
-    _swap_float_mode(~FLUSH_DENORMALS, 0)
-
-
 def _begin(queue: int, function: int, arguments: int, words: int) -> None:
     own = _fields(queue)
     own[FLOAT_MODE] = _swap_float_mode(-1, FLUSH_DENORMALS)
@@ -155,7 +149,7 @@ def serve(queue: int) -> None:
 
 @kernel
 def repeat(start: int, end: int, shared: int, alone: int) -> None:
-    """Make again the calls that are written between two addresses, given the queues of two teams."""
+    """Make again the calls that are written between two addresses, given the queues of two pools."""
     while start < end:
         call = _fields(start)
         queue = shared if call[2] > 1 else alone

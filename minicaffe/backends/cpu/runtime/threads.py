@@ -19,7 +19,7 @@ WORKSPACE = 1 << 19  # floats that a kernel may use without asking
 GRAIN = 1 << 14  # elements of light work that are worth a task
 
 
-class _Team:
+class ThreadPool:
     """A caller and `size - 1` workers."""
 
     def __init__(self, size: int) -> None:
@@ -65,10 +65,10 @@ class _Team:
 
 class _Alone(threading.local):
     def __init__(self) -> None:
-        self.team = _Team(1)
+        self.pool = ThreadPool(1)
 
 
-def _borrow_pool() -> _Team | None:
+def _borrow_pool() -> ThreadPool | None:
     """The pool, for one who must then release `_owner`. A second caller does not wait, but works alone."""
     global _pool
     size = thread_count()
@@ -77,7 +77,7 @@ def _borrow_pool() -> _Team | None:
     if _pool.size != size or _pool.retired:
         _pool.retired = True
         _pool.wake()
-        _pool = _Team(size)
+        _pool = ThreadPool(size)
     return _pool
 
 
@@ -85,26 +85,28 @@ def run(function: Any, tasks: int, *arguments: Any, room: int = WORKSPACE) -> No
     """Call the kernel `function(queue, *arguments)` on as many threads as help, each with `room` floats."""
     if not tasks:
         return
-    tape, pool = recording.current.tape, _borrow_pool() if tasks > 1 else None
-    team = pool or _alone.team
+    tape = recording.current.tape
+    due = 0 if tape and tape.dry else tasks
+    pool = _borrow_pool() if due > 1 else None
+    threads = pool or _alone.pool
     try:
-        team.job[TASKS] = tasks
-        function(team.prepare(room, tape.page.ctypes.data if tape else 0), *arguments)
+        threads.job[TASKS] = due
+        function(threads.prepare(room, tape.page_address if tape else 0), *arguments)
     finally:
         if pool:
             _owner.release()
     if tape:
-        tape.note_kernel(arguments, room, tasks > 1)
+        tape.note_kernel(arguments, tasks, room)
 
 
 def play(tape: recording.Tape) -> None:
     """Make the calls on `tape` again. Between two kernels there is no Python."""
     pool, calls = _borrow_pool() if tape.is_shared else None, tape.calls
     if not pool:
-        _play(calls, *[_alone.team.prepare(tape.room)] * 2)
+        _play(calls, *[_alone.pool.prepare(tape.room)] * 2)
         return
     try:
-        _play(calls, pool.prepare(tape.room, awake=True), _alone.team.prepare(tape.room))
+        _play(calls, pool.prepare(tape.room, awake=True), _alone.pool.prepare(tape.room))
     finally:
         pool.job[AWAKE] = 0
         _owner.release()
@@ -125,10 +127,10 @@ def rows_per_task(rows: int, row_size: int) -> int:
 
 def _restart() -> None:
     global _pool, _owner
-    _pool, _owner = _Team(1), threading.RLock()
+    _pool, _owner = ThreadPool(1), threading.RLock()
 
 
 _alone = _Alone()
-_pool, _owner = _Team(1), threading.RLock()  # which a thread gets again if Ctrl-C made it miss a release
+_pool, _owner = ThreadPool(1), threading.RLock()  # which a thread gets again if Ctrl-C made it miss a release
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart)

@@ -17,7 +17,7 @@ AXIS = "replica"
 Tree = Any  # arrays, in tuples, lists and dicts
 
 
-class Team:
+class OneDevice:
     """A lone device. A *shared* array is the same on every device; of an *own* array, each has its own."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
@@ -46,12 +46,12 @@ class Team:
         """Own arrays, from those of each of this process's devices."""
         return trees[0]
 
-    def part(self, tree: Tree, place: int = 0) -> Tree:
+    def part(self, tree: Tree, device: int = 0) -> Tree:
         """The reverse, for one device."""
         return tree
 
 
-class Replicas(Team):
+class DeviceMesh(OneDevice):
     """Own arrays have a first axis that is split among the devices."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
@@ -94,8 +94,8 @@ class Replicas(Team):
 
         return jax.tree.map(stack, *trees)
 
-    def part(self, tree: Tree, place: int = 0) -> Tree:
+    def part(self, tree: Tree, device: int = 0) -> Tree:
         def row(x: Array) -> Array:
-            return next(s.data for s in x.addressable_shards if s.device == self.devices[place])[0]
+            return next(s.data for s in x.addressable_shards if s.device == self.devices[device])[0]
 
         return jax.tree.map(row, tree)
