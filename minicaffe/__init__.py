@@ -40,7 +40,7 @@ _SUBMODULES = ["classifier", "detector", "io", "layers", "log", "net_spec", "pro
 __all__ = ["TEST", "TRAIN", *_HOMES, *_SUBMODULES]
 
 if TYPE_CHECKING:
-    from minicaffe import dnn, io, layers, log, net_spec, proto
+    from minicaffe import dnn, io, layers, legacy, log, net_spec, proto
     from minicaffe.backends import (
         join_ranks,
         set_device,

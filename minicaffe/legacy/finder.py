@@ -19,8 +19,9 @@ class _Finder:
             return importlib.util.spec_from_file_location(name, _ALIAS)
         if name == "caffe_pb2" and not _can_be_imported(PathFinder.find_spec(name)):
             return ModuleSpec(name, self)  # type: ignore[arg-type]  # (importlib.abc is slow to import)
-        if name.rpartition(".")[0] in ("caffe", "minicaffe") and not _is_ours(name):
-            # Forks add modules of their own to pycaffe, such as SSD's model_libs.
+        package, _, module = name.rpartition(".")
+        # Forks add modules of their own to pycaffe, and users add their own nets to SSD's model_libs.
+        if package in ("caffe", "minicaffe") and (module == "model_libs" or not _is_ours(name)):
             return PathFinder.find_spec(name, [os.path.join(folder, "caffe") for folder in sys.path])
         return None
 

@@ -26,7 +26,7 @@ def database(tmp_path):
 
 
 def data(path, transform="", phase=TEST, size=3, extra="", seed=1):
-    param = f'data_param {{ source: "{path}" batch_size: {size} {extra} }}'
+    param = f'data_param {{ source: "{path.as_posix()}" batch_size: {size} {extra} }}'
     return source(f'type: "Data" {param} transform_param {{ {transform} }}', phase, seed)
 
 
@@ -65,7 +65,7 @@ def test_training_crops_and_mirrors_are_uniform_and_carry_the_mean_with_them(tmp
     image = np.arange(12, dtype=np.uint8).reshape(1, 3, 4) * 10
     path = write_database(tmp_path / "db", raw_records([image]))
     write_blob(tmp_path / "mean", image[None] / 2, legacy=True)
-    transform = f'crop_size: 2 mirror: true scale: 0.2 mean_file: "{tmp_path}/mean"'
+    transform = f'crop_size: 2 mirror: true scale: 0.2 mean_file: "{tmp_path.as_posix()}/mean"'
     seen, counts = np.unique(batch(data(path, transform, TRAIN, 2400), 0)[0], axis=0, return_counts=True)
     crops = [
         image[:, y : y + 2, x : x + 2][..., ::s] / 10 for y in (0, 1) for x in (0, 1, 2) for s in (1, -1)
@@ -82,7 +82,7 @@ def test_training_crops_and_mirrors_are_uniform_and_carry_the_mean_with_them(tmp
 def test_a_mean_of_another_size_is_centred(database, tmp_path, size, crop, window):
     mean = pixels(3, *size, seed=1).astype(np.float32)
     write_blob(tmp_path / "mean", mean[None], legacy=True)
-    found = batch(data(database, f'crop_size: {crop} mean_file: "{tmp_path}/mean"'), 0)[0]
+    found = batch(data(database, f'crop_size: {crop} mean_file: "{tmp_path.as_posix()}/mean"'), 0)[0]
     np.testing.assert_array_equal(found, (ITEMS[:3, :, 1:5, 2:6] if crop else ITEMS[:3]) - mean[:, *window])
 
 
@@ -177,6 +177,7 @@ def test_bad_records_are_explained(tmp_path, records, message):
         batch(data(write_database(tmp_path / "db", records)), 0)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there, the file has all its pages")
 def test_an_lmdb_that_lacks_only_unused_pages_is_read(database):
     with lmdb.open(str(database)) as store:
         for number in range(4):  # so that there are freed pages to reuse
