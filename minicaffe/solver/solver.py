@@ -27,7 +27,7 @@ from minicaffe.formats.state import NetProgress, Progress, State, read_state
 from minicaffe.log import logger
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import SolverParameter
-from minicaffe.solver import divergence, settings
+from minicaffe.solver import divergence, settings, signals
 from minicaffe.solver.optimizer import Optimizer
 
 if TYPE_CHECKING:
@@ -278,10 +278,13 @@ class Solver:
 
     def solve(self, state_file: AnyPath | None = None) -> None:
         """Train to `max_iter`, after restoring `state_file` if it is given."""
-        try:
-            self._solve(state_file)
-        finally:
-            self._snapshots.unlock()
+        with signals.deferred(self.request_stop) as received:
+            try:
+                self._solve(state_file)
+                if received and self.param.snapshot > 0 and self._saved_iter != self._iter:
+                    self.snapshot()
+            finally:
+                self._snapshots.unlock()
 
     def _solve(self, state_file: AnyPath | None) -> None:
         param = self.param
