@@ -50,7 +50,9 @@ class Embed(Layer):
 
     def backward(self, run: Run, index: Array, dy: Array) -> list[Array]:
         diffs = [None, take_grad(run, dy, index, self.rows) if run.needs[1] else None]
-        return [*diffs, dy.sum(axis=tuple(range(index.ndim)))] if self.spec.embed_param.bias_term else diffs
+        if self.spec.embed_param.bias_term:
+            diffs.append(run.ops.channel_sum(run.ops.reshape(dy, (math.prod(index.shape), self.width))))
+        return diffs
 
     def sample(
         self, random: np.random.Generator, bottom: int, shape: Shape, image: Shape

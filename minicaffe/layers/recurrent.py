@@ -170,7 +170,7 @@ class Recurrent(Layer):
             bottom_diffs.append(ops.matmul(diff, weights).reshape(shape) if run.needs[index] else None)
             weight_diffs.append(ops.weight_grad(diff.T, fed))
         bottom_diffs.insert(1, None)  # cont
-        weight_diffs.insert(1, rows.sum(axis=0))  # b
+        weight_diffs.insert(1, run.ops.channel_sum(rows))  # b
         dwh = ops.weight_grad(rows.T, _steps_as_rows(run, carried))
         return [*bottom_diffs, *[None] * self.exposed, *weight_diffs, dwh, *read_diffs]
 

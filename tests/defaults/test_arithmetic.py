@@ -143,6 +143,10 @@ SUMS = {  # a layer and its input; then, for tenths in x and ones in y's diff: y
         "Convolution", f"convolution_param {{ num_output: 2 group: 2 kernel_size: 1 {ONES} }}",
         (1, 2, SIDE, SIDE), TENTH, [TENTH * TENTH * COUNT, TENTH * COUNT],
     ),
+    "huge_depthwise_kernel": (
+        "Convolution", f"convolution_param {{ num_output: 2 group: 2 kernel_size: 512 {ONES} }}",
+        (1, 2, 512, 512), TENTH * 512 * 512, [],
+    ),
     "scale": (
         "Scale", "scale_param { bias_term: true }", (1, 3, SIDE, SIDE), TENTH,
         [TENTH * TENTH * COUNT, TENTH * COUNT],
@@ -191,3 +195,13 @@ def test_large_windows_keep_their_places_and_divisors(kernel, stride, pad):
     for row, column in np.ndindex(y.shape[2:]):
         window = padded[:, :, row * stride :, column * stride :][:, :, :kernel, :kernel]
         np.testing.assert_allclose(y[:, :, row, column], window.mean((2, 3)), atol=1e-6)
+
+
+def test_the_gradient_of_a_very_common_index_does_not_drift():
+    layer = "it Embed x > y embed_param { input_dim: 2 num_output: 3 }"
+    net = sketch.net(f"in Input > x {sketch.shaped((COUNT,))}\n{layer}")
+    net.forward(x=np.arange(COUNT) < 5)
+    net.backward(y=np.full((COUNT, 3), TENTH))
+    weights, bias = (blob.diff for blob in net.params["it"])
+    np.testing.assert_allclose(weights, TENTH * np.repeat([[COUNT - 5], [5]], 3, axis=1), rtol=5e-5)
+    np.testing.assert_allclose(bias, TENTH * COUNT, rtol=5e-5)

@@ -52,6 +52,9 @@ def _scatter_add(rows: np.ndarray, index: np.ndarray, result: np.ndarray) -> Non
     else:
         for i, row in zip(index.tolist(), rows):
             result[i] += row
+    if len(index) > 1024:  # a sum of more terms would drift, as that of a padding token's gradients can
+        for i in np.flatnonzero(np.bincount(index) > 1024):
+            result[i] = rows[index == i].sum(axis=0, dtype=np.float64)
 
 
 def _check(bad: np.ndarray, values: np.ndarray, error: Callable[[float], Exception]) -> None:

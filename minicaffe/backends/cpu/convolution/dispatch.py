@@ -34,6 +34,7 @@ PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, if it 
 PER_WEIGHT = 24
 PER_WINOGRAD_CALL = 1e5
 MOST_COPIES = 4  # outputs of a group with one input, up to which it counts as depthwise
+MOST_TAPS = 1 << 13  # of a depthwise kernel, which adds them one by one
 TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
 
 
@@ -110,10 +111,14 @@ def _by_group(weights: np.ndarray, groups: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=1024)
-def _sharers(groups: int, inputs: int, outputs: int, rank: int) -> int:
+def _sharers(groups: int, inputs: int, outputs: int, kernel: Shape) -> int:
     """How many narrow groups to treat as one that fills a vector, with zeros between their weights."""
     counts = (n for n in range(1, LANES + 1) if groups % n == 0 and n * max(inputs, outputs) <= LANES)
-    return 1 if rank > MOST_AXES or _is_depthwise(inputs, outputs, rank, groups) else max(counts, default=1)
+    return (
+        1
+        if len(kernel) > MOST_AXES or _is_depthwise(inputs, outputs, kernel, groups)
+        else max(counts, default=1)
+    )
 
 
 def _own_weights(joined: np.ndarray, groups: int, sharers: int) -> np.ndarray:
@@ -124,7 +129,7 @@ def _own_weights(joined: np.ndarray, groups: int, sharers: int) -> np.ndarray:
 
 def _joined(weights: np.ndarray, groups: int, cache: Cache | None) -> tuple[np.ndarray, int]:
     outputs, inputs, *kernel = weights.shape
-    if (sharers := _sharers(groups, inputs, outputs // groups, len(kernel))) == 1:
+    if (sharers := _sharers(groups, inputs, outputs // groups, tuple(kernel))) == 1:
         return weights, groups
 
     def join() -> np.ndarray:
@@ -136,8 +141,9 @@ def _joined(weights: np.ndarray, groups: int, cache: Cache | None) -> tuple[np.n
     return cached(cache, "joined", join), groups // sharers
 
 
-def _is_depthwise(inputs: int, outputs: int, rank: int, groups: int) -> bool:
-    return inputs == 1 and outputs <= MOST_COPIES and rank == 2 and groups > 1
+def _is_depthwise(inputs: int, outputs: int, kernel: Shape, groups: int) -> bool:
+    is_small = len(kernel) == 2 and math.prod(kernel) <= MOST_TAPS
+    return inputs == 1 and outputs <= MOST_COPIES and is_small and groups > 1
 
 
 def _repeated(x: np.ndarray, copies: int) -> np.ndarray:
@@ -166,7 +172,7 @@ def forward(
     (inputs, outputs), m = w.shape[-2:], 0
     if not len(x):
         y = memory.empty((0, *size, len(weights)), x.dtype)
-    elif _is_depthwise(inputs, outputs, len(size), count):
+    elif _is_depthwise(inputs, outputs, window.kernel, count):
         y = windows.weighted_sum(
             _repeated(x, outputs), _depthwise_weights(joined, cache), window, size, False, bias, slope
         )
@@ -197,7 +203,7 @@ def input_grad(
     inputs, outputs = w.shape[-2:]
     if not len(dy):
         return channels_first(memory.empty((0, *size, count * inputs), dy.dtype))
-    if _is_depthwise(inputs, outputs, len(size), count):
+    if _is_depthwise(inputs, outputs, window.kernel, count):
         dx = windows.weighted_sum(dy, _depthwise_weights(joined, cache), window, size, True)
         if outputs > 1:
             dx = add_up(contiguous(np.moveaxis(dx.reshape(*dx.shape[:-1], count, outputs), -1, 0)))
@@ -225,7 +231,7 @@ def input_grad(
 
 
 def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> np.ndarray:
-    if (sharers := _sharers(groups, x.shape[1] // groups, dy.shape[1] // groups, x.ndim - 2)) > 1:
+    if (sharers := _sharers(groups, x.shape[1] // groups, dy.shape[1] // groups, window.kernel)) > 1:
         own = _own_weights(_weight_grad(x, dy, window, groups // sharers), groups, sharers)
         return copied(own).reshape(dy.shape[1], -1, *window.kernel)
     return _weight_grad(x, dy, window, groups)
@@ -237,7 +243,7 @@ def _weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> 
     shape = (groups * outputs, inputs, *window.kernel)
     if not len(x):
         return np.zeros(shape, x.dtype)
-    if _is_depthwise(inputs, outputs, len(size), groups):
+    if _is_depthwise(inputs, outputs, window.kernel, groups):
         taps = windows.weight_grad(_repeated(x, outputs), dy, window)
         return contiguous(taps.transpose(2, 0, 1)).reshape(shape)
     if choice.winograd and (m := choose_tile(len(x), size, window, inputs, outputs, groups, True)):
