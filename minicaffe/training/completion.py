@@ -44,15 +44,22 @@ class _Input(NamedTuple):
 
 
 def complete(
-    net: Document, options: Options, states: list[NetState], trained: Sequence[PathLike] | None = None
+    net: Document,
+    options: Options,
+    states: list[NetState],
+    trained: Sequence[PathLike] | None = None,
+    former: Document | None = None,
 ) -> Completed:
     """`net` with whatever it lacks to run in the first of `states`, and in the second, given test data.
 
     `trained` has the weights that it starts from, or their run's folder, if those are not `options.weights`.
+    `former` is the net that ran, if this run goes on with an earlier one.
     """
     inputs = open_inputs(net, states[0])
     if inputs:
-        return _Completion(net, inputs, options, states).run(options.weights if trained is None else trained)
+        return _Completion(net, inputs, options, states).run(
+            options.weights if trained is None else trained, former
+        )
     if options.data or options.test_data or options.preprocessing:
         layers = list(net.message.layer)
         for layer in filter(nets.is_source, nets.layers_in(net, states[0])):
@@ -114,7 +121,7 @@ class _Completion:
     def layers(self) -> list[LayerParameter]:
         return nets.layers_in(Document(self.body), self.states[0])
 
-    def run(self, trained: Sequence[PathLike]) -> Completed:
+    def run(self, trained: Sequence[PathLike], former: Document | None) -> Completed:
         has_loss = any(map(nets.is_loss, self.layers))
         if not has_loss and len(self.inputs) == 1:
             self.inputs[nets.unused_name(self.original.message, "label")] = _Input(None)
@@ -129,13 +136,13 @@ class _Completion:
         feedings = self._feedings(supply, trained)
         trains, classes = self.states[0].phase == TRAIN, supply.whole.classes
         fine_tunes = trains and pretrained.applies(self.original, self.options.weights)
-        if trains and (self.options.data or fine_tunes) and self._fit_head(supply, has_loss, bool(trained)):
-            fine_tunes = bool(trained)
+        if trains and (self.options.data or fine_tunes) and self._fit_head(supply, has_loss, former):
+            fine_tunes = bool(self.options.weights)
         if not has_loss:
             self._add_loss(self._probe(declared), classes)
         if trains or not has_loss:
             self.notes += add_fillers(self.layers, has_loss)
-            if not (self.options.weights or (has_loss and trained)):
+            if not self.options.weights:
                 self.notes += thaw_batch_norm(self.layers, has_loss)
         graph = self._probe(declared)
         supply.cut_to(self._add_accuracy(graph))
@@ -160,18 +167,24 @@ class _Completion:
             [self._source(supply, phase, size, feedings[phase]) for phase, size in sizes.items()]
         )
         scores = [x.top[0] for x in self.body.layer if x.type == "Accuracy" and x.accuracy_param.top_k == 1]
-        return Completed(
+        done = Completed(
             net, [supply.note(), *self.notes], supply, fine_tunes, not has_loss, [*scores, ""][0]
         )
+        if pretrained.applies(self.original, self.options.weights):
+            done.rate = pretrained.model_named(self.body.name).rate
+        return done
 
-    def _fit_head(self, supply: Supply, has_loss: bool, is_trained: bool) -> bool:
+    def _fit_head(self, supply: Supply, has_loss: bool, former: Document | None) -> bool:
         """Give the classifier one output for each of the data's classes. Gives whether that was needed."""
-        layers, classes = self.layers, supply.whole.classes
+        layers, classes, is_trained = self.layers, supply.whole.classes, bool(self.options.weights)
         head = heads.classifier(layers, ends_anyhow=is_trained)
         if head is None or classes < 2 or (outputs := heads.outputs(head)) == classes:
             return False
+        if former and (then := heads.classifier(nets.layers_in(former, self.states[0]), False)):
+            if heads.outputs(then) != classes:  # the snapshot has the head that the run began with
+                return False
         # With a loss of its own, a net may mean to have spare classes.
-        if has_loss and classes < outputs and not (is_trained and self._has_other_classes(supply)):
+        elif has_loss and classes < outputs and not (is_trained and self._has_other_classes(supply)):
             return False
         old = head.name
         heads.replace(head, nets.unused_name(self.body, f"{old}_{classes}") if is_trained else old, classes)
@@ -198,7 +211,7 @@ class _Completion:
         known = self.known = preparation.recorded(trained, net, flags) if trained else None
         if known and phase == TRAIN:
             known = preparation.for_input(known, declared)
-            if pretrained.applies(net, trained) and supply.dataset(phase).holds_pixels:
+            if pretrained.applies(net, self.options.weights) and supply.dataset(phase).holds_pixels:
                 known = dataclasses.replace(known, trained_on=None)  # so another --size is no departure
         known = known or preparation.noted(filter(None, [first.layer]), net.folder, flags)
         known = known or (preparation.CAFFE if trained else None)

@@ -60,8 +60,8 @@ def make_plan(file: Path, options: Options, earlier: RunFolder | None = None) ->
     states = [train_state] if has_test_nets else [train_state, test_state]
     if options.pretrained and not param.weights:
         param.weights.append(str(pretrained.weights_for(net.message.name)))
-        options = dataclasses.replace(options, weights=list(param.weights))
-    trained = _trained(solver, options, earlier)
+    options = dataclasses.replace(options, weights=_starting_weights(solver))
+    trained = _trained(options, earlier)
     if options.freeze and not (trained or earlier):
         raise CaffeError("--freeze would keep layers at random values", help="add --pretrained or --weights")
     if detection.is_open(net, train_state):
@@ -70,7 +70,10 @@ def make_plan(file: Path, options: Options, earlier: RunFolder | None = None) ->
         if not param.HasField("ap_version"):
             param.ap_version = detection.AP_VERSION
     else:
-        done = complete(net, options, states, trained)
+        former = earlier.file("net.prototxt") if earlier else None
+        done = complete(
+            net, options, states, trained, prototxt.read_net(former) if former and former.is_file() else None
+        )
     recipe.apply(done, options, train_state)
     if options.epochs:
         param.max_iter = math.ceil(options.epochs * _epoch(param, nets.outline(done.net, train_state)))
@@ -84,13 +87,14 @@ def make_plan(file: Path, options: Options, earlier: RunFolder | None = None) ->
     )
 
 
-def _trained(solver: Document, options: Options, earlier: RunFolder | None) -> list[Path]:
+def _starting_weights(solver: Document) -> list[str]:
+    names = (part.strip() for listed in solver.message.weights for part in listed.split(","))
+    return [name if os.path.exists(name) else str(solver.folder / name) for name in names if name]
+
+
+def _trained(options: Options, earlier: RunFolder | None) -> list[Path]:
     """The weights that the run starts from. Once it has begun, its own record says how it prepares images."""
-    if options.snapshot:
-        paths = [weights_beside(Path(options.snapshot))]
-    else:
-        names = (part.strip() for listed in solver.message.weights for part in listed.split(","))
-        paths = [Path(name) if os.path.exists(name) else solver.folder / name for name in names if name]
+    paths = [weights_beside(Path(options.snapshot))] if options.snapshot else list(map(Path, options.weights))
     return [earlier.path] if earlier and paths else paths
 
 

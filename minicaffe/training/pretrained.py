@@ -29,10 +29,11 @@ class Pretrained(NamedTuple):
     repository: str
     crop_fraction: float  # of the shorter side, at test time
     first_layer: str
+    rate: float = 0.001  # of AdamW, in fine-tuning
 
 
 MODELS = {
-    "resnet18": Pretrained("timm/resnet18.a1_in1k", 0.95, "conv1"),
+    "resnet18": Pretrained("timm/resnet18.a1_in1k", 0.95, "conv1", 0.002),
     "resnet50": Pretrained("timm/resnet50.a1_in1k", 0.95, "conv1"),
     "mobilenet_v2": Pretrained("timm/mobilenetv2_100.ra_in1k", 0.875, "conv_stem"),
     "mobilenet_v3_small": Pretrained("timm/mobilenetv3_small_100.lamb_in1k", 0.875, "conv_stem"),

@@ -178,6 +178,19 @@ def test_every_control_resumes_exactly():
     assert weights("whole/small_iter_12.caffemodel") == weights(next(Path().glob("again/*_12.caffemodel")))
 
 
+@pytest.mark.parametrize("start", ["", "--weights small.caffemodel"])
+@pytest.mark.parametrize("ending", ["Softmax", "SoftmaxWithLoss"])
+def test_a_run_with_a_new_classifier_resumes_from_its_net_file(start, ending):
+    label = 'bottom: "label"' * (ending != "Softmax")
+    Path("small.prototxt").write_text(
+        DEPLOY.replace('"Softmax" bottom: "fc"', f'"{ending}" bottom: "fc" {label}')
+    )
+    run(f"minicaffe train small.prototxt {start} --data photos --iterations 4 --set 'snapshot: 2' --out run")
+    whole = weights("run/small_iter_4.caffemodel")
+    assert "Resuming" in run("minicaffe train small.prototxt --snapshot run/small_iter_2.solverstate")
+    assert weights("run/small_iter_4.caffemodel") == whole
+
+
 def test_patience_stops_a_run_and_the_best_weights_are_used():
     rising = """--set 'keep_best: "loss" lr_policy: "exp" gamma: 2 warmup_iter: 0 test_interval: 1'"""
     said = run(f"{TUNE} --iterations 40 --lr 0.001 --patience 3 {rising} --out run")
