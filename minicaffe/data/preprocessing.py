@@ -97,10 +97,10 @@ class Preprocessing:
         return self._pixels(pixels[None])
 
     def _pixels(self, batch: np.ndarray) -> np.ndarray:
+        if self.size and (self.shape or not self.crop_fraction):
+            batch = images.resize(batch, *self.size)
         if self.crop_fraction and (size := self.shape[1:] if self.shape else self.size):
             batch = np.stack([framing.centre(pixels, size, self.crop_fraction) for pixels in batch])
-        elif self.size:
-            batch = images.resize(batch, *self.size)
         return self.transform(images.fit(batch, self.shape) if self.shape else batch)
 
     def undone(self, values: np.ndarray) -> np.ndarray:

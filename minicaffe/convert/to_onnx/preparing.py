@@ -46,6 +46,8 @@ def prepared(b: Builder, image: Value, steps: Preprocessing, declared: Shape) ->
     elif steps.order == "BGR":
         x = x.take([2, 1, 0], 1)
     sizes = [size for size in (steps.size, steps.shape and steps.shape[1:]) if size]
+    for size in sizes[:-1] if steps.crop_fraction else dict.fromkeys(sizes):
+        x = x.op("Resize", None, None, b.sizes(x.shape(0, 2), *size), mode="linear").op("Round")
     if steps.crop_fraction and sizes:
         sides = np.array([int(side / steps.crop_fraction + 1e-3) for side in sizes[-1]], np.float32)
         own = x.shape(2).floats()
@@ -54,9 +56,6 @@ def prepared(b: Builder, image: Value, steps: Preprocessing, declared: Shape) ->
             x = _bicubic(
                 b, x, axis, own.slice(0, axis, axis + 1), whole.slice(0, axis, axis + 1), sizes[-1][axis]
             )
-    else:
-        for size in dict.fromkeys(sizes):
-            x = x.op("Resize", None, None, b.sizes(x.shape(0, 2), *size), mode="linear").op("Round")
     if steps.crop:
         sides = np.array(steps.crop_sides, np.int64)
         start = (x.shape(2) - sides) / 2
