@@ -39,10 +39,15 @@ LEAST_SCORE = 0.01  # of a detection that counts toward the average precision
 
 def is_open(net: Document, state: NetState) -> bool:
     """Whether this is an SSD with neither data nor a loss."""
-    layers = nets.layers_in(net, state)
+    layers = nets.layers_in(net, _in_test(state))
     sources = [layer.type for layer in layers if nets.is_source(layer)]
     is_detector = [layer.type for layer in layers].count("DetectionOutput") == 1
-    return is_detector and sources == ["Input"] and not any(map(nets.is_loss, layers))
+    return is_detector and sources == ["Input"] and not any(map(nets.is_loss, net.message.layer))
+
+
+def _in_test(state: NetState) -> NetState:
+    """A deploy net may have its DetectionOutput only there."""
+    return NetState(phase=TEST, level=state.level, stage=state.stage)
 
 
 def takes_boxes(net: Document, state: NetState) -> bool:
@@ -69,10 +74,10 @@ def complete(
     net: Document, options: Options, states: list[NetState], trained: Sequence[PathLike]
 ) -> Completed:
     """As `completion.complete`, for a net that `is_open`."""
-    for error in nets.outline(net, states[0]).errors:
+    for error in nets.outline(net, _in_test(states[0])).errors:
         raise error
     message, trains = copy.deepcopy(net.message), states[0].phase == TRAIN
-    layers = nets.layers_in(Document(message), states[0])
+    layers = nets.layers_in(Document(message), _in_test(states[0]))
     declaring = next(layer for layer in layers if layer.type == "Input")
     detector = _Detector(net, layers)
     known = preparation.recorded(trained, net, options.preprocessing) if trained else None

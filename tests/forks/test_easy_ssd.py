@@ -34,7 +34,7 @@ layer { name: "priors" type: "PriorBox" bottom: "c" bottom: "data" top: "priors"
 layer { name: "rows" type: "Reshape" bottom: "cf" top: "rows" reshape_param { shape { dim: [0, -1, 21] } } }
 layer { name: "prob" type: "Softmax" bottom: "rows" top: "prob" softmax_param { axis: 2 } }
 layer { name: "flat" type: "Flatten" bottom: "prob" top: "flat" }
-layer { name: "out" type: "DetectionOutput" bottom: "lf" bottom: "flat" bottom: "priors" top: "out"
+layer { name: "out" type: "DetectionOutput" bottom: "lf" bottom: "flat" bottom: "priors" top: "out" include { phase: TEST }
   detection_output_param { num_classes: 21 code_type: CENTER_SIZE confidence_threshold: 0.25 nms_param { nms_threshold: 0.3 } keep_top_k: 10 } }
 """
 
