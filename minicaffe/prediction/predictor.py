@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -73,6 +74,7 @@ class Predictor:
                 "a detector's boxes cannot be averaged over dropout masks, or placed after a crop"
             )
         self.labels = self.steps.classes if labels is None else models.class_names(labels, self.classes)
+        self._lock = threading.Lock()  # the net has one set of blobs, and callers may be many
         self.ensemble = Ensemble(self.net, mc_dropout) if mc_dropout else None
         self.batch_size = batch_size or min(max(BATCH_VALUES // max(math.prod(self.declared), 1), 1), 64)
 
@@ -99,7 +101,9 @@ class Predictor:
     ) -> Iterator[Prediction]:
         """A prediction for each batch. An unreadable image raises, or goes to `skip` if that is given."""
         for batch in batches(expand(inputs), self.steps, self.declared, self.batch_size, skip):
-            yield from self._attempt(batch)
+            with self._lock:
+                parts = list(self._attempt(batch))
+            yield from parts
 
     def _attempt(self, batch: Batch) -> Iterator[Prediction]:
         """The batch at once if the net keeps its items apart, and if not then one by one."""
@@ -137,7 +141,7 @@ class Predictor:
         count = len(batch.names)
         if tuple(self.input.shape) != batch.values.shape:
             self._reshape(batch.values.shape)
-        self.input.data_slot.write(batch.values)
+        self.input.write(batch.values)
         if self.ensemble:
             outputs, spreads = self.ensemble.run(self.wanted)
         else:

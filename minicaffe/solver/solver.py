@@ -29,6 +29,7 @@ from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import SolverParameter
 from minicaffe.solver import divergence, settings, signals
 from minicaffe.solver.optimizer import Optimizer
+from minicaffe.solver.scores import Scores
 
 if TYPE_CHECKING:
     from minicaffe.solver.accelerated import Accelerated
@@ -326,18 +327,13 @@ class Solver:
     def _test(self, index: int, net: Net) -> bool:
         logger.info("Iteration %d, Testing net (#%d)", self._iter, index)
         count, loss = self.param.test_iter[index], 0.0
-        sums: dict[str, np.ndarray] = {}
+        totals = Scores(net, self.param.ap_version)
         for _ in range(count):
             if self._stop_wanted:
                 return False
             loss += net.forward_range(0, len(net.layers) - 1)
-            for name in net.outputs:
-                values = net.blobs[name].peek().astype(np.float64)
-                if name in sums and sums[name].shape != values.shape:
-                    message = f"output {quoted(name)} changes shape between test batches, so it has no mean"
-                    raise CaffeError(message, help="read it with a Silence layer")
-                sums[name] = sums.get(name, 0) + values
-        scores = {name: np.asarray(total / count) for name, total in sums.items()}
+            totals.add({name: net.blobs[name].peek() for name in net.outputs})
+        scores = totals.means(self.param.show_per_class_result)
         if self.param.test_compute_loss:
             logger.info("Test loss: %g", loss / max(count, 1))
         _log_outputs("Test", net, scores)

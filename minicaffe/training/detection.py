@@ -164,7 +164,7 @@ class _Data:
         train, test = self.entries.values()
         boxes = sum(len(entry.boxes) for entry in train)
         tests = "the same images" if train is test else f"{len(test):,} others"
-        shown = f"{boxes:,} boxes of {len(self.names):,} classes"
+        shown = f"{boxes:,} boxes of {len(self.names):,} class{'es' * (len(self.names) > 1)}"
         return f"Training on {len(train):,} images with {shown}, and testing on {tests}."
 
     def layer(self, phase: int, tops: list[str], batch_size: int, steps: Preprocessing) -> LayerParameter:
@@ -286,7 +286,7 @@ class _Detector:
             if layer.type == "Reshape" and layer.reshape_param.shape.dim[-1:] == [before]:
                 layer.reshape_param.shape.dim[-1] = classes
         self.settings.num_classes = classes
-        return [f"Fitted the scores' layers to {classes - 1:,} classes and the background."]
+        return [f"Fitted the scores' layers to {classes:,} classes, the background among them."]
 
     def judges(self, label: str, message: NetParameter) -> list[LayerParameter]:
         """The loss for TRAIN, and the evaluation for TEST, to which the tail is now confined."""

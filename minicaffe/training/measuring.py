@@ -124,7 +124,7 @@ def score(
     say(f"Running for {batches} iterations.")
     loss, scores = 0.0, Scores(net, ap_version)
     for batch in range(batches):
-        loss += net._forward(0, len(net.layers) - 1)
+        loss += net.forward_range(0, len(net.layers) - 1)
         watch()
         outputs = {name: net.blobs[name].data for name in net.outputs}
         scores.add(outputs)
@@ -152,7 +152,7 @@ def ap_version_of(file: Path) -> str:
 
 def time_passes(net: Net, iterations: int) -> None:
     logger.info("Performing Forward")
-    logger.info("Initial loss: %g", net._forward(0, len(net.layers) - 1))
+    logger.info("Initial loss: %g", net.forward_range(0, len(net.layers) - 1))
     logger.info("Performing Backward")
     net.time_layers(1)  # kernels are compiled and memory is claimed
     logger.info("*** Benchmark begins ***")

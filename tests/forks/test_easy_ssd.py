@@ -73,6 +73,32 @@ def report(words):
     return json.loads(run(f"minicaffe test {words} --json --minloglevel 3"))
 
 
+def test_a_deploy_net_learns_a_folder_and_the_run_can_be_used():
+    run(
+        "minicaffe train tiny.prototxt --data set --size 32 --epochs 30 --augment flip --lr 0.02 --rgb --std 0.5 --mean 9,20,40 --out run"
+    )
+    assert report("run")["mAP"] > 0.9
+    folder("other", 7, ["blue"])
+    other = report("run --data other")
+    assert [(row["name"], row["count"]) for row in other["classes"]] == [("red", 0), ("blue", 7)]
+    assert other["classes"][0]["AP"] is None and other["mAP"] == other["classes"][1]["AP"] > 0.9
+    weights = next(Path("run").glob("*_best.caffemodel"))
+    assert report(f"run/deploy.prototxt --weights {weights} --data other") == other
+
+    square("new.png", "red", 4, 16)
+    predictor = Predictor("run")
+    (box,) = predictor("new.png").outputs["out"][0][:1]
+    assert predictor.labels[int(box[0])] == "red"
+    np.testing.assert_allclose(box[2:] * 32, [4, 16, 16, 28], atol=2.5)
+    # Prediction prepares an image just as the test's data layer does.
+    net = minicaffe.Net("run/net.prototxt", minicaffe.TEST)
+    net.forward()
+    first = net.graph.nodes[0].layer.store.entries[0].image
+    np.testing.assert_allclose(predictor.steps.image(first)[0], net.blobs["data"].data[0], atol=1e-5)
+    run("minicaffe predict run new.png --draw drawn")
+    assert len(list(Path("drawn").iterdir())) == 1
+
+
 def test_the_net_is_fitted_to_the_size_and_the_classes():
     made = plan(size=[32], epochs=2, holdout=0.5)
     layers, solver = layers_of(made), made.solver.message
