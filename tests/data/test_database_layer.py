@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import lmdb
 import numpy as np
@@ -26,7 +27,7 @@ def database(tmp_path):
 
 
 def data(path, transform="", phase=TEST, size=3, extra="", seed=1):
-    param = f'data_param {{ source: "{path.as_posix()}" batch_size: {size} {extra} }}'
+    param = f'data_param {{ source: "{Path(path).as_posix()}" batch_size: {size} {extra} }}'
     return source(f'type: "Data" {param} transform_param {{ {transform} }}', phase, seed)
 
 
