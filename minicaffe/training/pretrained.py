@@ -111,7 +111,8 @@ def download(repository: str) -> Path:
         return Path(hf_hub_download(repository, FILE))
     except Exception as fault:  # the hub's errors, and those of whichever HTTP library it uses
         cause = str(fault).strip().partition("\n")[0].partition(". ")[0]
-        cure = f"fetch {_address(repository)} some other way, and give it as the weights: --weights {FILE}"
+        cure = f"fetch {_address(repository)} some other way; "
+        cure += f"give train or test --weights {FILE}, and other commands that file after the model"
         raise CaffeError(f"cannot download {repository}: {cause}", help=cure) from None
 
 
