@@ -199,7 +199,7 @@ class Segment:
                 lowering.resume(nodes[::-1], earlier, edits)
                 lowering.backward(nodes, needs, self._accumulating(request))
             trace = lowering.trace
-        wants = Wants(None, self._backward.keep, self._outdated(records, edits), self.tick)
+        wants = Wants(None, self._backward.keep, self._outdated(records, needs, edits), self.tick)
         return self._backward.add(request, Plan(state, binding, executor, trace, wants)), records
 
     def _edits(self, records: Sequence[Pass], needs: Needs) -> tuple[Edits, list[int]]:
@@ -224,16 +224,19 @@ class Segment:
         blobs = {blob for _, blob in bottoms} | {state.graph.nodes[index].top_ids[0] for index in tops}
         return Edits(frozenset(bottoms), frozenset(params), frozenset(tops)), sorted(blobs)
 
-    def _outdated(self, records: Sequence[Pass], edits: Edits) -> set[Value]:
-        """What forward made of parameters that have changed since. Backward must not make it anew."""
+    def _outdated(self, records: Sequence[Pass], needs: Needs, edits: Edits) -> set[Value]:
+        """What forward made of parameters alone, unless backward has the same ones to make it from."""
         outdated: set[Value] = set()
+        nodes = {node.index for node in _backward_order(self.nodes, needs)}
         for plan in (record.plan for record in records):
-            calls = (plan.trace.calls[node] for node in edits.params if node in plan.trace.calls)
-            if addresses := plan.assigned.union(
-                *(x.value.params or () for call in calls for x in call.params)
-            ):
-                values = [*plan.trace.producers, *plan.trace.params]
-                outdated.update(v for v in values if v.params and not v.params.isdisjoint(addresses))
+            calls = plan.trace.calls
+            same, edited = (
+                {x.value.address for node in some if node in calls for x in calls[node].params}
+                for some in (nodes, edits.params)
+            )
+            same -= edited | plan.assigned
+            values = [*plan.trace.producers, *plan.trace.params]
+            outdated.update(value for value in values if value.params and not value.params <= same)
         return outdated
 
     def backward(self, executor: Executor, needs: Needs, training: bool = False) -> None:
