@@ -6,6 +6,7 @@ They are logically N x C x spatial..., in whatever memory order the back end lik
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from minicaffe.backends.rules import Update
 Array = Any  # a NumPy or a JAX array
 Key = Any  # names one stream of random numbers
 Shape = tuple[int, ...]
+Slope = Any  # of a ReLU below zero: a number, an array with one for each channel, or None for no ReLU
 Cache = dict[Any, Any]  # what a back end has derived from weights that are standing still
 
 
@@ -30,9 +32,11 @@ class Window(NamedTuple):
     dilation: Shape
 
     @property
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (a Window is a plain value)
     def extent(self) -> Shape:
         return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation))
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
     def positions(self, size: Shape) -> Shape:
         """Caffe's output size for a convolution, whose division truncates towards zero."""
         spans = zip(size, self.pad, self.extent, self.stride)
@@ -82,7 +86,7 @@ def product_plus(xp: Any, a: Array, b: Array, c: Array) -> Array:
 class Ops(ABC):
     """One back end at one precision.
 
-    `slope`, where it is given, applies a ReLU with that negative slope to the result.
+    `slope`, where it is given, applies a ReLU or a PReLU to the result.
     """
 
     xp: Any  # numpy, or a module that mirrors it
@@ -169,7 +173,7 @@ class Ops(ABC):
     # Products
 
     @abstractmethod
-    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
+    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: Slope = None) -> Array:
         """`a @ b + bias`, for matrices. Pass a transposed one as `w.T`."""
 
     def squared_norm(self, x: Array) -> Array:
@@ -199,7 +203,7 @@ class Ops(ABC):
         window: Window,
         groups: int,
         bias: Array | None = None,
-        slope: float | None = None,
+        slope: Slope = None,
         exact: bool = False,
     ) -> Array:
         """Cross-correlate over one or more spatial axes, giving `window.positions` of them.
@@ -247,7 +251,7 @@ class Ops(ABC):
 
     @abstractmethod
     def affine(
-        self, x: Array, scale: Array, shift: Array, slope: float | None = None, centre: Array | None = None
+        self, x: Array, scale: Array, shift: Array, slope: Slope = None, centre: Array | None = None
     ) -> Array:
         """scale x + shift. If that is scale (x - `centre`), saying so lets its gradient be simplified."""
 
@@ -281,11 +285,11 @@ class Ops(ABC):
         return x.max(axis=axis, keepdims=True, initial=-np.inf)
 
     @abstractmethod
-    def add(self, a: Array, b: Array, slope: float | None = None) -> Array:
+    def add(self, a: Array, b: Array, slope: Slope = None) -> Array:
         """a + b, for equal shapes."""
 
     @abstractmethod
-    def rectify(self, x: Array, slope: float) -> Array: ...
+    def rectify(self, x: Array, slope: Slope) -> Array: ...
 
     @abstractmethod
     def rectify_grad(self, dy: Array, x: Array, slope: float) -> Array:

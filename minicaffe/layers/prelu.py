@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Gate, Shape
+from minicaffe.backends.ops import Array, Shape
 from minicaffe.layers.base import Family, Layer, Param, Run
 from minicaffe.layers.checks import need_axes
 from minicaffe.layers.exporting import Builder, Value, per_channel
@@ -32,10 +32,10 @@ class PReLU(Layer):
         return [Param(() if settings.channel_shared else x[1:2], filler)]
 
     def forward(self, run: Run, x: Array, slopes: Array) -> tuple[Array, tuple[Array, Array]]:
-        zeros = run.xp.zeros(x.shape[1:2], x.dtype)
-        # (1 - a) max(x, 0) + a x, in one pass
-        y = run.ops.affine_grad(x, x, 1 - slopes + zeros, slopes + zeros, zeros, Gate(zeros + 1, zeros, 0.0))
-        return y, (x, slopes)
+        return run.ops.rectify(x, slopes if slopes.ndim else slopes + run.xp.zeros(x.shape[1], x.dtype)), (
+            x,
+            slopes,
+        )
 
     def backward(self, run: Run, saved: tuple[Array, Array], dy: Array) -> list[Array]:
         ops, (x, slopes) = run.ops, saved

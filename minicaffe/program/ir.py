@@ -71,7 +71,7 @@ class Op:
         for arg in args:
             if type(arg) is Value:
                 self.inputs.append(arg)
-            elif isinstance(arg, BRANCHES) and type(arg) is not Window and (nested := leaves(Value, arg)):
+            elif type(arg) is not Window and isinstance(arg, BRANCHES) and (nested := leaves(Value, arg)):
                 self.inputs += nested
                 self.is_flat = False
 

@@ -80,10 +80,14 @@ def _fuse(program: Program, join: Callable[[Op, Op], Op | None], kinds: Containe
 
 
 def fuse_relu(program: Program) -> Program:
-    """A ReLU goes into the store of the op before it."""
+    """A ReLU or a PReLU goes into the store of the op before it."""
 
     def join(first: Op, relu: Op) -> Op | None:
-        if (slope := _SLOPE.get(first.kind)) is None or first.args[slope] is not None:
+        if (
+            (slope := _SLOPE.get(first.kind)) is None
+            or first.args[slope] is not None
+            or first.outputs[0] is not relu.args[0]
+        ):
             return None
         args = (*first.args[:slope], relu.args[1], *first.args[slope + 1 :])
         return _replaced(first, first.kind, args, relu.outputs)

@@ -99,7 +99,7 @@ def _gated(t: Tracer, dz: Any, x: Any) -> tuple[Value, Gate] | None:
     if not (back := t.made_by("rectify_grad", dz)):
         return None
     dy, signs, slope = back.args
-    if (relu := t.made_by("rectify", signs)) and relu.args[1] >= 0:
+    if (relu := t.made_by("rectify", signs)) and isinstance(relu.args[1], float) and relu.args[1] >= 0:
         signs = relu.args[0]
     affine = t.made_by("affine", signs)
     if affine and affine.args[0] is x and affine.args[3] is None:

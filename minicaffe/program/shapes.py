@@ -46,6 +46,11 @@ def _per_channel(x: Shaped, *vectors: Shaped | None) -> None:
     require(len(x.shape) > 1 and all(v is None or v.shape == x.shape[1:2] for v in vectors))
 
 
+def _rectified(shape: Shape, slope: Shaped) -> list[Shape]:
+    require(slope is None or isinstance(slope, int | float) or (len(shape) > 1 and slope.shape == shape[1:2]))
+    return [shape]
+
+
 @functools.lru_cache(maxsize=4096)
 def broadcast(*shapes: Shape) -> Shape:
     others = set(shapes) - {()}
@@ -112,10 +117,10 @@ def _dropout(x: Shaped, key: Shaped, ratio: float, scale: float) -> list[Shape]:
 
 
 @rule
-def _matmul(a: Shaped, b: Shaped, bias: Shaped = None, slope: float | None = None) -> list[Shape]:
+def _matmul(a: Shaped, b: Shaped, bias: Shaped = None, slope: Shaped = None) -> list[Shape]:
     require(len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0])
     require(bias is None or bias.shape == b.shape[1:])
-    return [(a.shape[0], b.shape[1])]
+    return _rectified((a.shape[0], b.shape[1]), slope)
 
 
 @rule
@@ -139,11 +144,11 @@ def _convolve(
     window: Window,
     groups: int,
     bias: Shaped = None,
-    slope: float | None = None,
+    slope: Shaped = None,
     exact: bool = False,
 ) -> list[Shape]:
     require(bias is None or bias.shape == weights.shape[:1])
-    return [_convolved(x.shape, weights.shape, window, groups)]
+    return _rectified(_convolved(x.shape, weights.shape, window, groups), slope)
 
 
 @rule
@@ -209,10 +214,10 @@ def _lrn_grad(dy: Shaped, x: Shaped, size: int, alpha: float, beta: float, k: fl
 
 @rule
 def _affine(
-    x: Shaped, scale: Shaped, shift: Shaped, slope: float | None = None, centre: Shaped = None
+    x: Shaped, scale: Shaped, shift: Shaped, slope: Shaped = None, centre: Shaped = None
 ) -> list[Shape]:
     _per_channel(x, scale, shift, centre)
-    return [x.shape]
+    return _rectified(x.shape, slope)
 
 
 @rule
@@ -257,14 +262,14 @@ def _largest(x: Shaped, axis: int) -> list[Shape]:
 
 
 @rule
-def _add(a: Shaped, b: Shaped, slope: float | None = None) -> list[Shape]:
+def _add(a: Shaped, b: Shaped, slope: Shaped = None) -> list[Shape]:
     require(a.shape == b.shape)
-    return [a.shape]
+    return _rectified(a.shape, slope)
 
 
 @rule
-def _rectify(x: Shaped, slope: float) -> list[Shape]:
-    return [x.shape]
+def _rectify(x: Shaped, slope: Shaped) -> list[Shape]:
+    return _rectified(x.shape, slope)
 
 
 @rule

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Ops, Shape
+from minicaffe.backends.ops import Array, Ops, Shape, Window
 from minicaffe.errors import CaffeError
 from minicaffe.program import formulas, numpy_ops, shapes
 from minicaffe.program.formulas import OPERANDS, Expression, as_float, expression
@@ -22,6 +22,7 @@ from minicaffe.trees import leaves, mapped
 # Given the tracer and a primitive's arguments, a rewrite gives other values for its results, or None.
 Rewrite = Callable[..., Sequence[Value] | None]
 _COMPARISONS = frozenset({"equal", "greater", "greater_equal", "less", "less_equal", "not_equal"})
+_BARE = frozenset({int, float, bool, type(None), Window, np.ndarray})  # arguments with no tensor in them
 _NO_ORIGIN = Origin(-1, "")
 _LARGEST_KEYED = 1 << 14  # of constants that are compared by their contents
 
@@ -42,6 +43,10 @@ class WeightOps:
 
 def _value_of(x: Tensor) -> Value:
     return x.value
+
+
+def _values(tree: Any) -> Any:
+    return mapped(_value_of, Tensor, tree)
 
 
 def _key(arg: Any) -> Any:
@@ -110,7 +115,7 @@ class Tracer:
     ) -> Sequence[Value]:
         op = Op(kind, args, (), self.origin)
         params: frozenset[Address] | None = None
-        if op.inputs and kind not in EFFECTS and all(value.params for value in op.inputs):
+        if op.inputs and op.inputs[0].params and kind not in EFFECTS and all(v.params for v in op.inputs):
             key = kind, self.origin.node, _key(args)
             op, params = self.weight_ops.ops.setdefault(key, op), op.inputs[0].params
             if not op.outputs:
@@ -196,7 +201,7 @@ class Tracer:
             bound.apply_defaults()
             args = bound.args
         count, defaults = _defaults(kind)
-        args = tuple([x.value if type(x) is Tensor else mapped(_value_of, Tensor, x) for x in args])
+        args = tuple([x.value if type(x) is Tensor else x if type(x) in _BARE else _values(x) for x in args])
         if len(args) < count:
             args += defaults[len(args) - count :]
         if self.exact and kind in ("convolve", "convolve_input_grad"):

@@ -24,6 +24,7 @@ from minicaffe.backends.ops import (
     Key,
     Ops,
     Shape,
+    Slope,
     Window,
     identity,
     product,
@@ -141,7 +142,7 @@ class CpuOps(Ops):
     def dropout(self, x: Array, key: Key, ratio: float, scale: float) -> Array:
         return pointwise.dropout(np.asarray(x), derive(_hashed, key), ratio, scale)
 
-    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
+    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: Slope = None) -> Array:
         return dense.matmul(a, b, _vector(bias), slope)
 
     def weight_grad(self, a: Array, b: Array) -> Array:
@@ -174,7 +175,7 @@ class CpuOps(Ops):
         window: Window,
         groups: int,
         bias: Array | None = None,
-        slope: float | None = None,
+        slope: Slope = None,
         exact: bool = False,
         cache: Cache | None = None,
     ) -> Array:
@@ -235,7 +236,7 @@ class CpuOps(Ops):
         return lrn(x, dy, size, alpha, beta, k)
 
     def affine(
-        self, x: Array, scale: Array, shift: Array, slope: float | None = None, centre: Array | None = None
+        self, x: Array, scale: Array, shift: Array, slope: Slope = None, centre: Array | None = None
     ) -> Array:
         return pointwise.blend(x, None, scale, scale, shift, None, slope)
 
@@ -278,10 +279,10 @@ class CpuOps(Ops):
             return formula.evaluate(program, [x], interpreter.MAXIMUM, (axis,))
         return derive(super().largest, x, axis)
 
-    def add(self, a: Array, b: Array, slope: float | None = None) -> Array:
+    def add(self, a: Array, b: Array, slope: Slope = None) -> Array:
         return pointwise.combine(np.asarray(a), np.asarray(b), True, 1, slope)
 
-    def rectify(self, x: Array, slope: float) -> Array:
+    def rectify(self, x: Array, slope: Slope) -> Array:
         return pointwise.combine(np.asarray(x), None, False, 1, slope)
 
     def rectify_grad(self, dy: Array, x: Array, slope: float) -> Array:

@@ -14,7 +14,7 @@ from jax import lax
 
 from minicaffe.backends import rules
 from minicaffe.backends.jax import convolution, windows
-from minicaffe.backends.ops import Array, Gate, Key, Ops, Packed, Shape, Window
+from minicaffe.backends.ops import Array, Gate, Key, Ops, Packed, Shape, Slope, Window
 
 
 def to_float32(x: Array) -> Array:
@@ -128,17 +128,17 @@ class JaxOps(Ops):
     def dropout(self, x: Array, key: Key, ratio: float, scale: float) -> Array:
         return jnp.where(self.uniform(key, x.shape) >= ratio, to_float32(x) * scale, 0).astype(x.dtype)
 
-    def _finish(self, y: Array, bias: Array | None = None, slope: float | None = None) -> Array:
+    def _finish(self, y: Array, bias: Array | None = None, slope: Slope = None) -> Array:
         y = y if bias is None else y + _by_channel(bias, y)
         return self._rectified(y, slope).astype(self._product_type)
 
-    def _rectified(self, x: Array, slope: float | None) -> Array:
+    def _rectified(self, x: Array, slope: Slope) -> Array:
         return x if slope is None else self.rectify(x, slope)
 
     def _product(self, a: Array, b: Array) -> Array:
         return jnp.matmul(*self._operands(a, b), precision=self._level)
 
-    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: float | None = None) -> Array:
+    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: Slope = None) -> Array:
         return self._finish(self._product(a, b), bias, slope)
 
     def weight_grad(self, a: Array, b: Array) -> Array:
@@ -154,7 +154,7 @@ class JaxOps(Ops):
         window: Window,
         groups: int,
         bias: Array | None = None,
-        slope: float | None = None,
+        slope: Slope = None,
         exact: bool = False,
     ) -> Array:
         y = convolution.convolve(*self._operands(x, weights), window, groups, self._level)
@@ -188,7 +188,7 @@ class JaxOps(Ops):
         return windows.lrn_grad(to_float32(dy), to_float32(x), size, alpha, beta, k).astype(x.dtype)
 
     def affine(
-        self, x: Array, scale: Array, shift: Array, slope: float | None = None, centre: Array | None = None
+        self, x: Array, scale: Array, shift: Array, slope: Slope = None, centre: Array | None = None
     ) -> Array:
         return self._rectified(to_float32(x) * _by_channel(scale, x) + _by_channel(shift, x), slope).astype(
             x.dtype
@@ -221,10 +221,12 @@ class JaxOps(Ops):
             x.dtype
         )
 
-    def add(self, a: Array, b: Array, slope: float | None = None) -> Array:
+    def add(self, a: Array, b: Array, slope: Slope = None) -> Array:
         return self._rectified(a + b, slope)
 
-    def rectify(self, x: Array, slope: float) -> Array:
+    def rectify(self, x: Array, slope: Slope) -> Array:
+        if not isinstance(slope, int | float):
+            return jnp.where(x > 0, x, _by_channel(slope, x) * x)
         return jnp.where(x > 0, x, slope * x) if slope else jnp.maximum(x, 0)
 
     def rectify_grad(self, dy: Array, x: Array, slope: float) -> Array:

@@ -16,7 +16,7 @@ from minicaffe.backends.cpu.products.sparse import WIDTH
 from minicaffe.backends.cpu.runtime import memory
 from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.strided import padded, zeros
-from minicaffe.backends.ops import Cache, Shape, Window
+from minicaffe.backends.ops import Cache, Shape, Slope, Window
 
 FEW_PLACES = 256  # in a batch, with which rearranging the weights costs about as much as using them
 
@@ -52,7 +52,7 @@ def forward(
     size: Shape,
     cache: Cache | None,
     bias: np.ndarray | None,
-    slope: float | None,
+    slope: Slope,
 ) -> np.ndarray:
     groups, rank = len(w), len(size)
     panels = cached(cache, "direct", lambda: pack(Matrices(w, 1, rank + 1)))

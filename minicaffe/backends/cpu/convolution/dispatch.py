@@ -26,7 +26,7 @@ from minicaffe.backends.cpu.runtime.strided import (
     zeros,
 )
 from minicaffe.backends.devices import choice
-from minicaffe.backends.ops import Cache, Shape, Window
+from minicaffe.backends.ops import Cache, Shape, Slope, Window
 
 # Costs, in the time of one multiply-add in a matrix product.
 PER_VALUE = 16  # that is transformed or copied
@@ -163,7 +163,7 @@ def forward(
     groups: int,
     cache: Cache | None,
     bias: np.ndarray | None,
-    slope: float | None,
+    slope: Slope,
     exact: bool = False,
 ) -> np.ndarray:
     """If it must be `exact`, as a sum of whole numbers or of zeros can be, Winograd's is not used."""

@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from minicaffe.backends.cpu.elementwise.pointwise import slopes_for
 from minicaffe.backends.cpu.products import sparse
 from minicaffe.backends.cpu.runtime import threads
 from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
 from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, splat, total
 from minicaffe.backends.cpu.runtime.strided import contiguous, head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
-from minicaffe.backends.ops import Shape, Window
+from minicaffe.backends.ops import Shape, Slope, Window
 
 MOST_AXES = 3
 
@@ -41,7 +42,7 @@ def _gather_patch(patch: Any, x: Any, sources: Any, steps: Any, inputs: int) -> 
 @subroutine
 def _recompute(out: Any, patch: Any, weights: Any, bias: Any, finish: Any, layout: Any) -> None:
     """One pixel's results for one group. A result's weights lie in `runs` runs of `length`."""
-    (biased, slope), (outputs, output_step, runs, run_step, length) = finish, layout
+    (biased, slopes, rectifies), (outputs, output_step, runs, run_step, length) = finish, layout
     for o in range(outputs):
         sums = splat(patch, 0)
         for run in range(runs):
@@ -49,7 +50,7 @@ def _recompute(out: Any, patch: Any, weights: Any, bias: Any, finish: Any, layou
             for k in range(0, length, LANES):
                 sums = fma(load(patch, run * length + k, length - k), load(own, k, length - k), sums)
         value = total(sums) + (bias[o] if biased else 0)
-        out[o] = value * slope + 0 if value < 0 else value
+        out[o] = value * slopes[o] + 0 if rectifies and value < 0 else value
 
 
 @kernel
@@ -60,7 +61,7 @@ def _repair(
     weights: Any,
     bias: Any,
     survey: Any,
-    slope: float,
+    slopes: Any,
     tables: Any,
     steps: Any,
     sizes: Any,
@@ -105,7 +106,8 @@ def _repair(
                             for o in range(outputs):
                                 out[o] = math.nan
                         else:
-                            own, finish = at(weights, group * outputs * inputs * taps), (len(bias) > 0, slope)
+                            own = at(weights, group * outputs * inputs * taps)
+                            finish = len(bias) > 0, at(slopes, group * outputs), len(slopes) > 0
                             _recompute(out, patch, own, at(bias, group * outputs), finish, layout)
 
 
@@ -130,7 +132,7 @@ def repair(
     tile: int,
     back: bool = False,
     bias: np.ndarray | None = None,
-    slope: float | None = None,
+    slope: Slope = None,
 ) -> None:
     """Mend the contiguous `y`, the convolution of `x`; or with `back`, the gradient that a top diff `x` gave.
 
@@ -155,7 +157,7 @@ def repair(
         head(contiguous(weights)),
         head(y)[:0] if bias is None else bias,
         survey,
-        1.0 if slope is None else float(slope),
+        slopes_for(slope, channels, y.dtype),
         _sources(y.shape[1:-1], x.shape[1:-1], window, back),
         (image, *[0] * missing, *steps),
         (*sizes, channels // groups, int(back)),

@@ -93,7 +93,7 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
 
     pixels: (image, what `locate` wrote, channels, the step to the next pixel)
     planes: (the first, the step to the next, the step to the next tile's)
-    finish: (bias, a ReLU's slope or 1), for OUTPUT
+    finish: (bias, a ReLU's slopes or ones), for OUTPUT
     """
 
     def emit(e: Emitter) -> None:
@@ -107,7 +107,7 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
     def emit_role(e: Emitter, role: int) -> None:
         b, matrix, to_image = e.builder, matrix_for(role, m.literal_value, r.literal_value), role in TO_IMAGE
         rows, columns = matrix.shape
-        (image, places, channels, pitch), (first, step, tile_step), (bias, slope) = (
+        (image, places, channels, pitch), (first, step, tile_step), (bias, slopes) = (
             cgutils.unpack_tuple(b, value) for value in e.values[3:]
         )
         half_done = cgutils.alloca_once(b, ir.VectorType(image.type.pointee, LINE), size=rows * columns)
@@ -142,7 +142,7 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
                 ]
                 for i, value in enumerate(_emit_product(e, matrix, line)):
                     if role == OUTPUT:
-                        leak = e.splat(e.context.cast(b, slope, types.float64, pixels[0].dtype), LINE)
+                        leak = e.load(b.gep(slopes, [c]), LINE)
                         value = emit_rectify(e, b.fadd(value, e.load(b.gep(bias, [c]), LINE)), leak)
                     target = address(index(INT64(i), rows, loop.index), to_image)
                     if role == INPUT_GRAD:

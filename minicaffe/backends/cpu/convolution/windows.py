@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu.elementwise.pointwise import add_up, terms_per_part
+from minicaffe.backends.cpu.elementwise.pointwise import add_up, slopes_for, terms_per_part
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
 from minicaffe.backends.cpu.runtime.simd import (
@@ -29,7 +29,7 @@ from minicaffe.backends.cpu.runtime.simd import (
 )
 from minicaffe.backends.cpu.runtime.strided import head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
-from minicaffe.backends.ops import Shape, Window
+from minicaffe.backends.ops import Shape, Slope, Window
 
 SWEEP = 4 * LANES  # what a group writes at each step, and so fetches of the next row
 GROUP = 4  # pixels that share each load of a weight
@@ -87,7 +87,7 @@ def _list_taps(listed: Any, down: Any, across: Any, image: int, outside: int, si
 
 
 @inlined
-def _sum_taps(out: Any, source: Any, weights: Any, first: Any, slope: float, group: Any, lanes: int) -> None:
+def _sum_taps(out: Any, source: Any, weights: Any, first: Any, relu: Any, group: Any, lanes: int) -> None:
     """One vector of channels for a group of pixels: its weighted sums."""
     listed, length, places = group
     s0 = s1 = s2 = s3 = first
@@ -97,7 +97,9 @@ def _sum_taps(out: Any, source: Any, weights: Any, first: Any, slope: float, gro
         s1 = fma(w, load(source, listed[t + 2], lanes), s1)
         s2 = fma(w, load(source, listed[t + 3], lanes), s2)
         s3 = fma(w, load(source, listed[t + 4], lanes), s3)
-    if slope != 1:
+    slopes, rectifies = relu
+    if rectifies:
+        slope = load(slopes, 0, lanes)
         s0, s1, s2, s3 = rectify(s0, slope), rectify(s1, slope), rectify(s2, slope), rectify(s3, slope)
     store(out, places[0], lanes, s0)
     if places[1] >= 0:
@@ -123,7 +125,7 @@ def _add_to_taps(dy: Any, source: Any, dw: Any, group: Any, lanes: int) -> None:
 
 @kernel
 def _depthwise(
-    queue: int, x: Any, y: Any, weights: Any, bias: Any, slope: float, room: int, ys: Any, xs: Any, sizes: Any
+    queue: int, x: Any, y: Any, weights: Any, bias: Any, slopes: Any, room: int, ys: Any, xs: Any, sizes: Any
 ) -> None:
     """Write `y`. Or, given the `room` that each task has in `weights`, read it as a diff and sum theirs."""
     rows, each, height, width, out_height, out_width, channels, _ = sizes
@@ -165,7 +167,15 @@ def _depthwise(
                         _add_to_taps(at(out, c), at(x, c), at(taps, c), group, lanes)
                     else:
                         first = load(bias, c, lanes) if len(bias) else splat(x, 0)
-                        _sum_taps(at(out, c), at(x, c), at(taps, c), first, slope, group, lanes)
+                        _sum_taps(
+                            at(out, c),
+                            at(x, c),
+                            at(taps, c),
+                            first,
+                            (at(slopes, c), len(slopes) > 0),
+                            group,
+                            lanes,
+                        )
 
 
 def _room(x: np.ndarray, window: Window) -> int:
@@ -179,14 +189,14 @@ def weighted_sum(
     size: Shape,
     back: bool,
     bias: np.ndarray | None = None,
-    slope: float | None = None,
+    slope: Slope = None,
 ) -> np.ndarray:
     """Depthwise convolution with kernel... x C `weights`, or with `back`, its gradient."""
     y = memory.empty((len(x), *size, x.shape[-1]), x.dtype)
     if y.size:
         tasks, way = _walk(x, size, window, back, GROUP)
         taps = head(weights)
-        epilogue = (taps[:0] if bias is None else bias, 1.0 if slope is None else slope)
+        epilogue = (taps[:0] if bias is None else bias, slopes_for(slope, x.shape[-1], x.dtype))
         threads.run(_depthwise, tasks, head(x), head(y), taps, *epilogue, 0, *way, room=_room(x, window))
     return y
 
@@ -196,7 +206,7 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
     tasks, way = _walk(x, dy.shape[1:3], window, False, GROUP, most_rows)
     sums = memory.empty((tasks, *window.kernel, x.shape[-1]), x.dtype)
     arrays = (head(x), head(dy), head(sums), head(sums)[:0])
-    threads.run(_depthwise, tasks, *arrays, 1.0, sums[0].size, *way, room=_room(x, window))
+    threads.run(_depthwise, tasks, *arrays, head(sums)[:0], sums[0].size, *way, room=_room(x, window))
     return add_up(sums)
 
 

@@ -27,14 +27,14 @@ from minicaffe.backends.cpu.convolution.toom_cook import (
     matrix_for,
 )
 from minicaffe.backends.cpu.convolution.winograd_kernels import MOST_TILES, convolver, correlator, transformer
-from minicaffe.backends.cpu.elementwise.pointwise import add_up
+from minicaffe.backends.cpu.elementwise.pointwise import add_up, constant, slopes_for
 from minicaffe.backends.cpu.products.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
 from minicaffe.backends.cpu.products.tile import ROWS
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.simd import LANES
 from minicaffe.backends.cpu.runtime.strided import contiguous, head, zeros
-from minicaffe.backends.ops import Cache, Shape
+from minicaffe.backends.ops import Cache, Shape, Slope
 
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
 SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read again for every few tiles
@@ -72,7 +72,7 @@ class _Tiling(NamedTuple):
         pad: Shape,
         each: int,
         bias: np.ndarray,
-        slope: float = 1.0,
+        slopes: np.ndarray,
     ) -> None:
         """From `x` to `y` in one kernel, with `each` tiles to a task."""
         count, pads = len(x) * self.grid[0] * self.grid[1], (pad, (0, 0))[:: 1 if roles[0] == INPUT else -1]
@@ -84,7 +84,7 @@ class _Tiling(NamedTuple):
             bias,
             *map(self.geometry, roles, (x, y), pads),
             sizes,
-            slope,
+            slopes,
         )
         room = (each * self.planes + 1) * (x.shape[-1] + y.shape[-1] + 2 * LINE)
         threads.run(convolver(*roles, self.m, self.r), -(-count // each), *arguments, room=room)
@@ -111,7 +111,7 @@ class _Tiling(NamedTuple):
         pad: Shape = (0, 0),
         flip: bool = False,
         bias: np.ndarray | None = None,
-        slope: float | None = None,
+        slopes: np.ndarray | None = None,
     ) -> np.ndarray:
         """Move `tiles` between the contiguous `image` and `planes`, which are given back."""
         count, channels, pixels = len(tiles), image.shape[-1], head(image)
@@ -125,7 +125,7 @@ class _Tiling(NamedTuple):
             head(planes),
             pixels if bias is None else bias,
             *where,
-            1.0 if slope is None else slope,
+            pixels if slopes is None else slopes,
         )
         threads.run(transformer(self.m, self.r), -(-count // each), *arguments, room=channels)
         return planes
@@ -153,19 +153,20 @@ def forward(
     m: int,
     cache: Cache | None,
     bias: np.ndarray | None = None,
-    slope: float | None = None,
+    slope: Slope = None,
     flip: bool = False,
 ) -> np.ndarray:
     """With `flip` the kernel is turned half round, as the gradient for the input needs."""
     outputs, u = len(w) * w.shape[-1], _transformed(w, m, flip, cache, "flipped" if flip else "forward")
     x, y = contiguous(x), memory.empty((len(x), *size, outputs), x.dtype)
-    bias = np.zeros(outputs, x.dtype) if bias is None else bias
+    bias = constant(0, outputs, x.dtype) if bias is None else bias
+    slopes = slopes_for(1 if slope is None else slope, outputs, x.dtype)
     tiling = _Tiling.of(size, m, w.shape[1], len(w))
     count = len(x) * tiling.grid[0] * tiling.grid[1]
     # Both ways give the same bits, so the thread count may choose between them.
     if _fits_one_kernel(u) and count >= max(2 * ROWS, u.view.nbytes // BYTES_PER_TILE) * thread_count():
         each = even(count, min(MOST_TILES, count // (2 * thread_count())), ROWS)
-        tiling.convolve((INPUT, OUTPUT), x, u, y, pad, each, bias, 1.0 if slope is None else slope)
+        tiling.convolve((INPUT, OUTPUT), x, u, y, pad, each, bias, slopes)
         return y
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
         left, products = (
@@ -173,7 +174,7 @@ def forward(
             tiling.buffer(len(tiles), outputs, x.dtype),
         )
         multiply(Matrices(left, 2), u, Matrices(products, 2), has_zeros=False)
-        tiling.transform(OUTPUT, y, tiles, products, bias=bias, slope=slope)
+        tiling.transform(OUTPUT, y, tiles, products, bias=bias, slopes=slopes)
     return y
 
 
@@ -195,7 +196,9 @@ def input_grad(
         u = _transformed(w, m, False, cache, "transposed")
         if _fits_one_kernel(u):
             dx = zeros((len(dy), *size, len(w) * w.shape[-1]), dy.dtype)
-            tiling.convolve((OUTPUT_GRAD, INPUT_GRAD), dy, u, dx, pad, MOST_TILES // tiles * tiles, head(dx))
+            tiling.convolve(
+                (OUTPUT_GRAD, INPUT_GRAD), dy, u, dx, pad, MOST_TILES // tiles * tiles, head(dx), head(dx)
+            )
             return dx
     return forward(dy, w, tuple(r - 1 - p for p in pad), size, m, cache, flip=True)
 

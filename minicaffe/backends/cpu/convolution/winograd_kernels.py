@@ -19,9 +19,7 @@ MOST_TILES = 4 * ROWS  # at a time, in a task that does all three stages
 def transformer(m: int, r: int) -> Any:
     """One stage, between an image and planes in memory."""
 
-    def stage(
-        queue: int, image: Any, planes: Any, bias: Any, geometry: Any, sizes: Any, slope: float
-    ) -> None:
+    def stage(queue: int, image: Any, planes: Any, bias: Any, geometry: Any, sizes: Any, slopes: Any) -> None:
         role, first, count, each, tile_step, step = sizes
         places, outside = table(64), workspace(queue, image)
         for c in range(geometry[2]):
@@ -30,7 +28,7 @@ def transformer(m: int, r: int) -> Any:
             for t in range(task * each, min(count, (task + 1) * each)):
                 locate(places, first + t, geometry, distance(image, outside))
                 pixels, start = (at(image, 0), places, geometry[2], geometry[2]), at(planes, t * tile_step)
-                transform(role, m, r, pixels, (start, step, tile_step), (at(bias, 0), slope))
+                transform(role, m, r, pixels, (start, step, tile_step), (at(bias, 0), at(slopes, 0)))
 
     stage.__qualname__ = f"stage_{m}_{r}"  # Numba names symbols and cache files by it
     return kernel(stage)
@@ -42,7 +40,7 @@ def convolver(first: int, last: int, m: int, r: int) -> Any:
     side = m + r - 1
 
     def convolve(
-        queue: int, x: Any, y: Any, u: Any, bias: Any, x_is: Any, y_is: Any, sizes: Any, slope: float
+        queue: int, x: Any, y: Any, u: Any, bias: Any, x_is: Any, y_is: Any, sizes: Any, slopes: Any
     ) -> None:
         count, each, groups, group_step, plane_step, panel_step = sizes
         inputs, outputs = x_is[2], y_is[2]
@@ -57,7 +55,7 @@ def convolver(first: int, last: int, m: int, r: int) -> Any:
         for c in range(depth):
             depths[c] = c
         for task in claim(queue):
-            tiles, finish = min(each, count - task * each), (at(bias, 0), slope)
+            tiles, finish = min(each, count - task * each), (at(bias, 0), at(slopes, 0))
             for t in range(tiles):
                 locate(places, task * each + t, x_is, distance(x, blank))
                 pixels = at(x, 0), places, inputs, inputs
@@ -72,7 +70,7 @@ def convolver(first: int, last: int, m: int, r: int) -> Any:
                             (at(products, part * width + j), p_rows, width - j),
                             (at(v, part * depth), v_rows, depths, depth),
                             (at(weights, j // LANES * panel_step), LANES),
-                            (blank, False, False, 1.0),
+                            (blank, False, False, blank, False),
                             (),
                         )
             for t in range(tiles):
@@ -95,7 +93,7 @@ def correlator(m: int, r: int) -> Any:
         v_step, p_step = planes * depth + LINE, planes * width + LINE
         blank = workspace(queue, x)
         v = at(blank, max(depth, width) // LINE * LINE + LINE)
-        p, finish = at(v, MOST_TILES * v_step), (blank, 1.0)
+        p, finish = at(v, MOST_TILES * v_step), (blank, blank)
         places, v_rows, du_rows, depths = table(64), table(ROWS), table(ROWS), table(MOST_TILES)
         for c in range(max(depth, width)):
             blank[c] = 0
@@ -123,7 +121,7 @@ def correlator(m: int, r: int) -> Any:
                                 (at(sums, plane * width + j), du_rows, width - j),
                                 (at(v, plane * depth), v_rows, depths, tiles),
                                 (at(p, plane * width + j), p_step),
-                                (blank, False, near > first, 1.0),
+                                (blank, False, near > first, blank, False),
                                 (),
                             )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,17 +13,17 @@ from minicaffe.backends.cpu.runtime.compiler import kernel
 from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, prefetch, rectify, select, splat, store
 from minicaffe.backends.cpu.runtime.strided import channels_first, channels_last, contiguous, head
 from minicaffe.backends.cpu.runtime.tasks import claim
-from minicaffe.backends.ops import Gate
+from minicaffe.backends.ops import Gate, Slope
 
 RUN = 1024  # the row length, where channels do not matter
 BAND = 8  # rows summed in registers
 
 
 @kernel
-def _blend(queue: int, p: Any, q: Any, out: Any, terms: Any, sizes: Any, leak: float, slope: float) -> None:
+def _blend(queue: int, p: Any, q: Any, out: Any, terms: Any, sizes: Any, leak: float) -> None:
     """out = relu(a p' + b q + c), where p' is p, times `leak` wherever (gate_scale q + gate_shift) <= 0."""
     count, each, width = sizes
-    a, b, c, gate_scale, gate_shift = terms
+    a, b, c, gate_scale, gate_shift, slopes = terms
     for task in claim(queue):
         for row in range(task * each * width, min(count, (task + 1) * each * width), width):
             for j in range(0, min(width, count - row), LANES):
@@ -35,7 +36,7 @@ def _blend(queue: int, p: Any, q: Any, out: Any, terms: Any, sizes: Any, leak: f
                         gate = fma(load(gate_scale, j, lanes), other, load(gate_shift, j, lanes))
                         value = select(gate > 0, value, value * leak)
                 result = fma(load(a, j, lanes), value, result)
-                store(out, row + j, lanes, result if slope == 1 else rectify(result, slope))
+                store(out, row + j, lanes, rectify(result, load(slopes, j, lanes)) if len(slopes) else result)
 
 
 @kernel
@@ -92,7 +93,16 @@ def add_up(parts: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return out
 
 
-_CONSTANTS = {np.dtype(t): (np.zeros(RUN, t), np.ones(RUN, t)) for t in (np.float32, np.float64)}
+@functools.lru_cache(maxsize=1024)
+def constant(value: float, count: int, dtype: np.dtype[Any]) -> np.ndarray:
+    return np.full(count, value, dtype)
+
+
+def slopes_for(slope: Slope, channels: int, dtype: np.dtype[Any]) -> np.ndarray:
+    """As kernels take it: one for each channel, or none for no ReLU."""
+    if isinstance(slope, np.ndarray):
+        return contiguous(slope)
+    return constant(0, 0, dtype) if slope is None else constant(slope, channels, dtype)
 
 
 def _rows(x: np.ndarray) -> np.ndarray:
@@ -120,7 +130,6 @@ def _run_blend(
     q: np.ndarray | None,
     terms: tuple[np.ndarray, ...],
     leak: float,
-    slope: float | None,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     out, width = memory.empty(p.shape, p.dtype) if out is None else out, len(terms[0])
@@ -128,8 +137,7 @@ def _run_blend(
         rows = -(-p.size // width)
         each = threads.rows_per_task(rows, width)
         arrays = (head(p), terms[0][:0] if q is None else head(q), head(out))
-        settings = ((p.size, each, width), float(leak), 1.0 if slope is None else float(slope))
-        threads.run(_blend, -(-rows // each), *arrays, terms, *settings)
+        threads.run(_blend, -(-rows // each), *arrays, terms, (p.size, each, width), float(leak))
     return out
 
 
@@ -138,15 +146,22 @@ def combine(
     q: np.ndarray | None,
     add: bool,
     leak: float,
-    slope: float | None,
+    slope: Slope,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """relu(p' + q) or relu(p'), where p' is p, times `leak` wherever q <= 0. `out` needs C order."""
-    zero, one = _CONSTANTS[p.dtype]
-    terms = (one, one if add else zero, zero, one, zero)
+    by_channel = isinstance(slope, np.ndarray)
+    width = len(slope) if by_channel else RUN
+    zero, one = constant(0, width, p.dtype), constant(1, width, p.dtype)
+    terms = (one, one if add else zero, zero, one, zero, slopes_for(slope, width, p.dtype))
+    if by_channel:
+        return _like(
+            p,
+            _run_blend(_rows(p), q if q is None else _rows(q), _repeated(terms, _folds(p, width)), leak, out),
+        )
     if p.flags.c_contiguous and (q is None or q.flags.c_contiguous):
-        return _run_blend(p, q, terms, leak, slope, out)
-    return _like(p, _run_blend(_rows(p), None if q is None else _rows(q), terms, leak, slope))
+        return _run_blend(p, q, terms, leak, out)
+    return _like(p, _run_blend(_rows(p), None if q is None else _rows(q), terms, leak))
 
 
 def blend(
@@ -156,12 +171,11 @@ def blend(
     b: np.ndarray,
     c: np.ndarray,
     gate: Gate | None,
-    slope: float | None,
+    slope: Slope,
 ) -> np.ndarray:
-    terms = _repeated((a, b, c, *(gate[:2] if gate else (a, a))), _folds(p, len(a)))
-    return _like(
-        p, _run_blend(_rows(p), None if q is None else _rows(q), terms, gate.slope if gate else 1, slope)
-    )
+    terms = (a, b, c, *(gate[:2] if gate else (a, a)), slopes_for(slope, len(a), p.dtype))
+    terms, leak = _repeated(terms, _folds(p, len(a))), gate.slope if gate else 1
+    return _like(p, _run_blend(_rows(p), None if q is None else _rows(q), terms, leak))
 
 
 def sums(

@@ -13,6 +13,7 @@ from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
 from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, splat, store, total
 from minicaffe.backends.cpu.runtime.strided import contiguous, head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
+from minicaffe.backends.ops import Slope
 
 FEW = LANES // 4  # rows that would leave most of a vector idle
 MANY = 64  # rows that pay for rearranging the large matrix, after which their zeros can be skipped
@@ -83,7 +84,7 @@ def _combinations(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
                     store(out, place, lanes, load(out, place, lanes) + load(part, i * each + j, lanes))
 
 
-def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: float | None) -> np.ndarray:
+def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: Slope) -> np.ndarray:
     (rows, depth), columns = a.shape, b.shape[1]
     y = memory.empty((rows, columns), a.dtype)
     by_columns = b.flags.f_contiguous and depth > 1 and (rows <= FEW or b.size > SMALL)
@@ -102,4 +103,4 @@ def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: float |
         y = contiguous(y.T)
     if bias is None:
         return y if slope is None else pointwise.combine(y, None, False, 1, slope)
-    return pointwise.blend(y, None, np.ones_like(bias), bias, bias, None, slope)
+    return pointwise.blend(y, None, pointwise.constant(1, columns, y.dtype), bias, bias, None, slope)

@@ -7,12 +7,13 @@ and columns up in tables of offsets, so a transposed matrix or a convolution's p
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from minicaffe.backends import thread_count
-from minicaffe.backends.cpu.elementwise.pointwise import add_up, combine
+from minicaffe.backends.cpu.elementwise.pointwise import add_up, combine, slopes_for
 from minicaffe.backends.cpu.products import sparse
 from minicaffe.backends.cpu.products.gemm_kernel import (
     BLOCK_FLOATS,
@@ -38,7 +39,7 @@ from minicaffe.backends.cpu.runtime.strided import (
     length,
     merged,
 )
-from minicaffe.backends.ops import Shape
+from minicaffe.backends.ops import Shape, Slope
 
 UNCUT_DEPTH = 512  # with packed panels, sums this long are never cut into blocks
 TASK_WORK = 1 << 18  # multiplications that are worth a task
@@ -166,7 +167,7 @@ def multiply(
     b: Matrices | Panels,
     c: Matrices,
     bias: np.ndarray | None = None,
-    slope: float | None = None,
+    slope: Slope = None,
     add: bool = False,
     has_zeros: bool = True,
 ) -> None:
@@ -195,10 +196,11 @@ def multiply(
     parts = out if plan.parts == 1 else memory.empty((plan.parts, *out.shape), out.dtype)
     first = head(parts)
     survey = first[:0] if survey is None else survey
-    finishing_slope = 1.0 if slope is None or plan.parts > 1 else slope
-    settings = first[:0] if bias is None else bias, plan.axes, plan.sizes, finishing_slope, add
+    channels = math.prod(out.shape[: c.batch_axes]) * math.prod(out.shape[c.batch_axes + c.row_axes :])
+    slopes = slopes_for(None if plan.parts > 1 else slope, channels, out.dtype)
+    settings = first[:0] if bias is None else bias, plan.axes, plan.sizes, slopes, add
     threads.run(multiply_blocks, plan.tasks, head(a.view), head(b.view), first, survey, *settings)
     if plan.parts > 1:  # whether a ReLU follows must not change the order of the sums
         add_up(parts, out)
         if slope is not None:
-            combine(out, None, False, 1, slope, out=out)
+            combine(rows := out.reshape(-1, channels), None, False, 1, slope, out=rows)

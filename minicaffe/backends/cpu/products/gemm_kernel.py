@@ -7,7 +7,7 @@ Blocks are passed round as tuples of pointers and tables of offsets:
     result  (c, each row's offset, height, width)
     left    (a, each row's offset, each term's offset, depth)
     right   (the first panel of LANES columns, the step to the next)
-    finish  (bias, whether to add it, whether to add what c holds, a ReLU's slope or 1)
+    finish  (bias, whether to add it, whether to add what c holds, a ReLU's slopes, whether to apply it)
 """
 
 from __future__ import annotations
@@ -108,7 +108,7 @@ def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: 
     coming: (the next A, its size, the next B, its size for each panel, the step from panel to panel)
     """
     (c, c_rows, height, width), (a, a_rows, depths, depth), (panels, step) = result, left, right
-    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size, b_step) = finish, coming
+    (bias, biased, adds, slopes, rectifies), (a_next, a_size, b_next, b_size, b_step) = finish, coming
     down, across = (height + ROWS - 1) // ROWS, (width + LANES - 1) // LANES
     a_each, b_each = (a_size // (down * across) + 15) & -16, (b_size // down + 15) & -16
     for i in range(0, height, ROWS):
@@ -122,7 +122,7 @@ def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: 
                 (at(c, j), at(c_rows, i), width - j),
                 (a, at(a_rows, i), depths, depth),
                 (at(panels, j // LANES * step), LANES),
-                (at(bias, j), biased, adds, slope),
+                (at(bias, j), biased, adds, at(slopes, j), rectifies),
                 (),
             )
 
@@ -131,7 +131,7 @@ def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: 
 def _sparse(result: Any, left: Any, right: Any, finish: Any, coming: Any, room: Any) -> None:
     """The same, for the block's whole strips. Each row of `left` must be consecutive in memory."""
     (c, c_rows, height, width), (a, a_rows, _, depth), (panels, step) = result, left, right
-    (bias, biased, adds, slope), (a_next, a_size, b_next, b_size, b_step) = finish, coming
+    (bias, biased, adds, slopes, rectifies), (a_next, a_size, b_next, b_size, b_step) = finish, coming
     strips, turns = width // sparse.WIDTH, height * ((depth + sparse.CHUNK - 1) // sparse.CHUNK)
     a_each, b_each, (masks, partial) = a_size // (strips * turns), b_size // turns, room
     sparse.mark(masks, a, a_rows, height, depth)
@@ -142,7 +142,7 @@ def _sparse(result: Any, left: Any, right: Any, finish: Any, coming: Any, room: 
             (at(c, j), c_rows, height, partial),
             (a, a_rows, masks, depth),
             (at(panels, j // LANES * step), step),
-            (at(bias, j), biased, adds, slope),
+            (at(bias, j), biased, adds, at(slopes, j), rectifies),
             (at(a_next, strip * turns * a_each), a_each) + b_runs,
         )
 
@@ -214,7 +214,7 @@ def multiply_blocks(
     bias: Any,
     axes: Any,
     blocking: Any,
-    slope: float,
+    slopes: Any,
     add: bool,
 ) -> None:
     """`survey` is of B, if that is packed."""
@@ -267,7 +267,8 @@ def multiply_blocks(
 
             is_first, is_last = near == first, near + depth == cut.k
             biased = is_first and len(bias) > 0
-            finish = at(bias, batch * cut.n + column), biased, add or not is_first, slope if is_last else 1.0
+            rectifies, channel = is_last and len(slopes) > 0, batch * cut.n + column
+            finish = at(bias, channel), biased, add or not is_first, at(slopes, channel), rectifies
             a_size = cut.a_runs * height * depth
             coming = (at(a_matrix, a_rows[0] + a_depths[0] + a_size), a_size) + _next_right(
                 b, right, axes, cut, (batch, row, column, height, width), near, depth

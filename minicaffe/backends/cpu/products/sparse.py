@@ -118,7 +118,7 @@ def strip(_: Any, result: Any, left: Any, right: Any, finish: Any, coming: Any) 
         (c, c_rows, height, partial), (a, a_rows, masks, depth), (panels, step), settings, runs = (
             cgutils.unpack_tuple(b, value) for value in e.values
         )
-        bias, biased, adds, slope = settings
+        bias, biased, adds, slopes, rectifies = settings
         zero = ir.Constant(ir.VectorType(a.type.pointee, LANES), None)
         sums = [cgutils.alloca_once(b, zero.type) for _ in range(4)]
         bits = cgutils.alloca_once(b, INT64)
@@ -170,7 +170,8 @@ def strip(_: Any, result: Any, left: Any, right: Any, finish: Any, coming: Any) 
                 add_terms(row(factors, a_rows, i), chunk)
                 targets = vectors(b.select(last, row(c, c_rows, i), own))
                 with b.if_then(last):
-                    emit_finish(e, targets, sums, INT64(LANES), adds, slope)
+                    for target, slot, leaks in zip(targets, sums, vectors(slopes)):
+                        emit_finish(e, [target], [slot], INT64(LANES), adds, (leaks, rectifies))
                 for target, slot in zip(targets, sums):
                     e.store(target, b.load(slot))
 

@@ -15,14 +15,15 @@ ROWS = 6  # with two registers a row and three for the factors, this fills AVX2'
 UNROLL = 8
 
 
-def emit_finish(e: Emitter, targets: list[Any], sums: list[Any], width: Any, adds: Any, slope: Any) -> None:
+def emit_finish(e: Emitter, targets: list[Any], sums: list[Any], width: Any, adds: Any, relu: Any) -> None:
     """Add what the targets hold to finished sums, and apply the ReLU. Nothing is stored: rows may repeat."""
     b, kind = e.builder, sums[0].type.pointee
     with b.if_then(adds):
         for target, slot in zip(targets, sums):
             b.store(b.fadd(b.load(slot), e.load_some(target, width, kind.count)), slot)
-    with b.if_then(b.fcmp_ordered("!=", slope, slope.type(1))):
-        leak = e.splat(b.fptrunc(slope, kind.element), kind.count)
+    slopes, rectifies = relu
+    with b.if_then(rectifies):
+        leak = e.load_some(slopes, width, kind.count)
         for slot in sums:
             b.store(emit_rectify(e, b.load(slot), leak), slot)
 
@@ -34,7 +35,7 @@ def tile(_: Any, result: Any, left: Any, right: Any, finish: Any, coming: Any) -
     result: (c, c_rows, width), of which at most LANES columns are written
     left:   (a, a_rows, depths, depth)
     right:  (panel, the step between its rows)
-    finish: (bias, whether to add it, whether to add what c holds, a ReLU's slope or 1)
+    finish: (bias, whether to add it, whether to add what c holds, a ReLU's slopes, whether to apply it)
     coming: () or (offsets, pointers...); every UNROLL steps it fetches the next offset from each pointer
     """
 
@@ -43,7 +44,7 @@ def tile(_: Any, result: Any, left: Any, right: Any, finish: Any, coming: Any) -
         (c, c_rows, width), (a, a_rows, depths, depth), (panel, pitch), settings, runs = (
             cgutils.unpack_tuple(b, value) for value in e.values
         )
-        bias, biased, adds, slope = settings
+        bias, biased, adds, *relu = settings
 
         def row_starts(start: Any, offsets: Any) -> list[Any]:
             return [b.gep(start, [b.load(b.gep(offsets, [INT64(r)]))]) for r in range(ROWS)]
@@ -75,7 +76,7 @@ def tile(_: Any, result: Any, left: Any, right: Any, finish: Any, coming: Any) -
                 step(k)
 
             targets = row_starts(c, c_rows)
-            emit_finish(e, targets, sums, width, adds, slope)
+            emit_finish(e, targets, sums, width, adds, relu)
             e.store_some([(target, b.load(slot)) for target, slot in zip(targets, sums)], width)
 
         with b.if_else(b.icmp_signed(">", width, INT64(LANES // 2))) as (wide, narrow):

@@ -83,7 +83,7 @@ def _updater(rule: int, l1: bool) -> Any:
                         (at(scratch, j), sum_rows, many, partial),
                         (at(a, 0), rows, masks, depth),
                         (at(b, (left + j) * depth), depth * LANES),
-                        (scratch, False, False, 1.0),
+                        (scratch, False, False, scratch, False),
                         (at(w, ahead), sparse.WIDTH // chunks, at(h, ahead), sparse.WIDTH // chunks),
                     )
                     ahead += GROUP * sparse.WIDTH
@@ -95,7 +95,7 @@ def _updater(rule: int, l1: bool) -> Any:
                             (at(scratch, j), at(sum_rows, r), np.int64(LANES)),
                             (at(a, 0), at(rows, r), depths, depth),
                             (at(b, (left + j) * depth), LANES),
-                            (scratch, False, False, 1.0),
+                            (scratch, False, False, scratch, False),
                             (coming, at(w, ahead), at(h, ahead)),
                         )
                         ahead += ROWS * LANES
