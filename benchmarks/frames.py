@@ -6,6 +6,7 @@ The face detector has MTCNN's three nets, with random weights. Each frame goes t
 scale of a pyramid, and then another number of candidates goes through each of the others.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -114,7 +115,7 @@ def face_frames(engine, random):
 def new_shapes(engine, random):
     net, pixels = load(engine, "p"), noise(random, 3 * 200 * 200)
     for height, width in random.permutation(list(itertools.product(range(40, 200), repeat=2))).tolist():
-        yield lambda x=pixels[: 3 * height * width].reshape(1, 3, height, width): net(x)
+        yield functools.partial(net, pixels[: 3 * height * width].reshape(1, 3, height, width))
 
 
 CASES = {  # each with its calls in a turn
@@ -134,7 +135,7 @@ def work(engine, case):
 
 
 def measure(case, engines, rounds=5):
-    """Each engine's median seconds for a call, after a first turn that is not counted, and its peak memory."""
+    """Each engine's median seconds for a call, after a turn to warm up, and its peak memory."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment, replies = untuned_environment() | {"GLOG_minloglevel": "2"}, [[] for _ in engines]
     workers = [

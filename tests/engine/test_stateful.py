@@ -1,6 +1,6 @@
 """Random pycaffe calls on one net three times over: as it runs, with other blobs read, and plainly.
 
-Reading blobs changes what the programs keep, and repeating calls changes how they run. Neither may change a bit.
+Reading blobs changes what programs keep, and repeating calls changes how they run. Neither may change a bit.
 Plain execution does the arithmetic as the layers wrote it, and keeps everything, so it agrees to rounding.
 """
 
@@ -38,9 +38,16 @@ def random_layers(draw):
 
     def convolve(more=""):
         kernel = draw.choice([1, 3])
-        add("Convolution", more + conv(16, 3 if more else kernel, f"pad: {1 if more else kernel // 2}"), may_be_in_place=False)
+        add(
+            "Convolution",
+            more + conv(16, 3 if more else kernel, f"pad: {1 if more else kernel // 2}"),
+            may_be_in_place=False,
+        )
         if draw.random() < 0.6:
-            add("BatchNorm", f"batch_norm_param {{ eps: 0.1 {draw.choice(['', '', 'use_global_stats: true'])} }}")
+            add(
+                "BatchNorm",
+                f"batch_norm_param {{ eps: 0.1 {draw.choice(['', '', 'use_global_stats: true'])} }}",
+            )
         if draw.random() < 0.6:
             add("Scale", SCALE)
         add(draw.choice(["ReLU", "ReLU", "TanH", "PReLU", "Sigmoid", "Dropout", "Bias"]))
@@ -58,7 +65,11 @@ def random_layers(draw):
                     convolve(f'param {{ name: "w{skip}" }} ')
             case "pool":
                 method = draw.choice(["MAX", "AVE"])
-                add("Pooling", f"pooling_param {{ pool: {method} kernel_size: 3 pad: 1 }}", may_be_in_place=False)
+                add(
+                    "Pooling",
+                    f"pooling_param {{ pool: {method} kernel_size: 3 pad: 1 }}",
+                    may_be_in_place=False,
+                )
             case "python":
                 add("Python", f'python_param {{ module: "{__name__}" layer: "Gain" }}')
             case _:
@@ -114,7 +125,9 @@ class Player:
                     return list(net.forward(start=names[first], end=draw.choice(names[first:])).values())
                 case "part backward":
                     first = draw.randrange(1, len(names))
-                    return list(net.backward(start=names[first], end=draw.choice(names[: first + 1])).values())
+                    return list(
+                        net.backward(start=names[first], end=draw.choice(names[: first + 1])).values()
+                    )
                 case "reshape":
                     batch, size = draw.choice([2, 3]), draw.choice([5, 6])
                     net.blobs["x"].reshape(batch, 4, size, size)
@@ -130,7 +143,9 @@ class Player:
                 case "edit weights":
                     draw.choice(params).data[...] *= 1.1
                 case "hold":
-                    self.views.append(getattr(draw.choice(inner + params), draw.choice(["data", "data", "diff"])))
+                    self.views.append(
+                        getattr(draw.choice(inner + params), draw.choice(["data", "data", "diff"]))
+                    )
                 case "edit held" if self.views:
                     draw.choice(self.views)[...] *= 0.9
                 case "drop" if self.views:
@@ -147,7 +162,9 @@ class Player:
         net = draw.choice(self.nets)
         blobs = [*net.blobs.values(), *(blob for own in net.params.values() for blob in own)]
         for blob in draw.sample(blobs, draw.choice([1, 3, len(blobs)])):
-            draw.choice([blob.peek, blob.copy_diff, lambda blob=blob: blob.data, lambda blob=blob: blob.diff])()
+            draw.choice(
+                [blob.peek, blob.copy_diff, lambda blob=blob: blob.data, lambda blob=blob: blob.diff]
+            )()
 
 
 LOOPS = [
@@ -162,7 +179,11 @@ RARE = [
     *("edit", "edit weights", "hold", "edit held", "drop", "read", "read all"),
     *("part forward", "part backward", "reshape", "backward", "clear"),
 ]
-SOLVERS = ["momentum: 0.9 weight_decay: 0.01", 'type: "Nesterov" momentum: 0.5 iter_size: 2', "clip_gradients: 0.5"]
+SOLVERS = [
+    "momentum: 0.9 weight_decay: 0.01",
+    'type: "Nesterov" momentum: 0.5 iter_size: 2',
+    "clip_gradients: 0.5",
+]
 
 
 def random_calls(draw):
@@ -171,7 +192,9 @@ def random_calls(draw):
         which = draw.choice([0, 0, 1])
         body = [(call, which) for call in draw.choice(LOOPS)]
         for _ in range(draw.choice([0, 1, 2])):
-            body.insert(draw.randint(0, len(body)), (draw.choice(RARE), draw.choice([which, which, 1 - which])))
+            body.insert(
+                draw.randint(0, len(body)), (draw.choice(RARE), draw.choice([which, which, 1 - which]))
+            )
         rare = [(draw.choice(RARE), draw.randrange(2)) for _ in range(3)]
         seeds = [draw.randrange(1 << 30) for _ in body]
         for _ in range(draw.choice([2, 7])):
