@@ -202,6 +202,9 @@ class Optimizer:
                 raise CaffeError(message, help=cure)
 
     def load_history(self, arrays: Sequence[np.ndarray]) -> None:
+        for _, _, blob in self.parameters.learnable:
+            if not blob.diff_slot.is_blank:  # SGD's last update is its history's own memory
+                blob.diff_slot.write(blob.copy_diff())
         for history, array in zip(self.history, arrays):
             history.clear()
             if array.any():
