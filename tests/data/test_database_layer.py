@@ -194,6 +194,8 @@ def test_absent_wrong_and_truncated_databases(database, tmp_path):
         data(tmp_path / "absent").shapes()
     with pytest.raises(CaffeError, match="not an LMDB or LevelDB"):
         data(tmp_path).shapes()
-    os.truncate(database / "data.mdb", (database / "data.mdb").stat().st_size - 4096)
+    with lmdb.open(str(database), readonly=True) as store:  # on Windows the file has unused pages too
+        last_page = store.info()["last_pgno"] * store.stat()["psize"]
+    os.truncate(database / "data.mdb", last_page)
     with pytest.raises(CaffeError, match="cut short"):
         data(database).shapes()

@@ -48,7 +48,7 @@ def test_names_and_log_lines_are_caffes(hdf5, suffix, kind, monkeypatch):
     stem = os.path.join("out", "net_iter_5")
     assert (weights, state) == (f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}")
     assert len(os.listdir("out")) == 2
-    assert read_state(state).learned_net == weights
+    assert read_state(state).learned_net == f"out/net_iter_5.caffemodel{suffix}"  # on every system
     assert lines == [
         f"Snapshotting to {kind} file {weights}",
         f"Snapshotting solver state to {kind} file {state}",
