@@ -44,11 +44,10 @@ def contents(state_path):
 @pytest.mark.parametrize("hdf5, suffix, kind", [(False, "", "binary proto"), (True, ".h5", "HDF5")])
 def test_names_and_log_lines_are_caffes(hdf5, suffix, kind, monkeypatch):
     monkeypatch.setattr(logger, "info", (lines := []).append)
-    weights, state = map(str, run(1, [5], hdf5=hdf5))
-    stem = os.path.join("out", "net_iter_5")
-    assert (weights, state) == (f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}")
+    weights, state = (path.as_posix() for path in run(1, [5], hdf5=hdf5))
+    assert (weights, state) == (f"out/net_iter_5.caffemodel{suffix}", f"out/net_iter_5.solverstate{suffix}")
     assert len(os.listdir("out")) == 2
-    assert read_state(state).learned_net == f"out/net_iter_5.caffemodel{suffix}"  # on every system
+    assert read_state(state).learned_net == weights
     assert lines == [
         f"Snapshotting to {kind} file {weights}",
         f"Snapshotting solver state to {kind} file {state}",
