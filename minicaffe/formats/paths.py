@@ -44,6 +44,15 @@ def refuse_escapes(path: PathLike, kind: type[CaffeError] = CaffeError) -> None:
         raise kind(message, help="write / or \\\\ between the folders")
 
 
+def stored_name(name: bytes | str) -> str:
+    """A file's name from inside a binary file. On Windows, `os.fsdecode` refuses what is not UTF-8."""
+    return (
+        name.decode(sys.getfilesystemencoding(), "surrogateescape")
+        if isinstance(name, bytes)
+        else os.fspath(name)
+    )
+
+
 @contextmanager
 def reporting(action: str, path: PathLike) -> Iterator[None]:
     """Turn the system's refusal into "cannot `action` `path`: reason"."""

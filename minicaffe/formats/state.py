@@ -11,7 +11,7 @@ import numpy as np
 
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats import binary, blobs, hdf5, wire
-from minicaffe.formats.paths import PathLike, atomic_write
+from minicaffe.formats.paths import PathLike, atomic_write, stored_name
 from minicaffe.proto import caffe_pb2 as pb
 
 VERSION = 1  # of Progress
@@ -63,7 +63,7 @@ def _decode(content: memoryview) -> tuple[State, bytes | None]:
         elif (number, kind) == (_CURRENT_STEP, wire.VARINT):
             state.current_step = wire.integer(value)
         elif (number, kind) == (_LEARNED_NET, wire.BYTES):
-            state.learned_net = os.fsdecode(bytes(value))
+            state.learned_net = stored_name(bytes(value))
         elif (number, kind) == (_HISTORY, wire.BYTES):
             state.history.append(blobs.decode(value))
         elif (number, kind) == (_PROGRESS, wire.BYTES):
@@ -74,7 +74,7 @@ def _decode(content: memoryview) -> tuple[State, bytes | None]:
 def _read_hdf5(path: PathLike) -> tuple[State, bytes | None]:
     with hdf5.reading(path, binary.STATE) as items:
         iteration, step = (int(np.asarray(items[name]).item()) for name in ("iter", "current_step"))
-        learned = os.fsdecode(np.asarray(items["learned_net"]).item()) if "learned_net" in items else ""
+        learned = stored_name(np.asarray(items["learned_net"]).item()) if "learned_net" in items else ""
         count = sum(key.startswith("history/") for key in items)
         history = [hdf5.array_of(items[f"history/{index}"]) for index in range(count)]
         progress = np.asarray(items["progress"], np.uint8).tobytes() if "progress" in items else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from minicaffe.data.leveldb import logs
 from minicaffe.data.leveldb.coding import Cursor, with_length
 from minicaffe.errors import quoted
-from minicaffe.formats.paths import sync
+from minicaffe.formats.paths import stored_name, sync
 from minicaffe.formats.wire import Damaged, varint
 
 COMPARATOR, LOG, NEXT_FILE, LAST_WRITE, COMPACTED_TO, DROP_TABLE, ADD_TABLE = range(1, 8)
@@ -28,7 +27,7 @@ class Table(NamedTuple):
 
 def read(folder: Path) -> tuple[list[Table], list[Path]]:
     """The tables, and the logs whose writes are not yet in one."""
-    name = os.fsdecode((folder / "CURRENT").read_bytes().strip())
+    name = stored_name((folder / "CURRENT").read_bytes().strip())
     if not (name.startswith("MANIFEST-") and name.removeprefix("MANIFEST-").isdecimal()):
         raise Damaged("CURRENT does not name a manifest")
     tables: dict[tuple[int, int], Table] = {}
@@ -50,7 +49,7 @@ def read(folder: Path) -> tuple[list[Table], list[Path]]:
             elif tag != COMPARATOR:
                 raise Damaged(f"{name} has a field {tag}, which is not LevelDB's; it may be RocksDB's")
             elif (order := cursor.string()) != _BYTEWISE:
-                raise Damaged(f"its keys are in an order of its writer's own, {quoted(os.fsdecode(order))}")
+                raise Damaged(f"its keys are in an order of its writer's own, {quoted(stored_name(order))}")
     if LOG not in numbers:
         raise Damaged(f"{name} is incomplete")
     found = {int(path.stem): path for path in folder.glob("*.log") if path.stem.isdecimal()}
