@@ -169,8 +169,9 @@ class SyncedArray:
         """The contents, for a back end that may change them where they lie. `set` must follow."""
         if ops.compiles:
             return self.get(ops)
-        self._prepare_change()
-        host, self.source = self._expose(), None
+        if self._snapshot is not _nothing:
+            self._prepare_change()
+        host, self.source = self._expose() if self._host is None else self._host, None
         return host
 
     def snapshot(self, ops: Ops) -> Snapshot:
@@ -187,7 +188,8 @@ class SyncedArray:
             self.version = next(_clock)
         else:
             self.defer(Held(ops, array), None, array.shape)
-            self.update_view()
+            if self._buffer is not None:
+                self.update_view()
 
     def touch(self) -> None:
         """Count as changed."""

@@ -63,6 +63,14 @@ class Packed:
 # Formulas that many layers give to `elementwise` and `total`
 
 
+def _shifted_exp(xp: Any, x: Array, largest: Array) -> Array:
+    return xp.exp(x - largest)
+
+
+def _quotient(xp: Any, a: Array, b: Array) -> Array:
+    return a / b
+
+
 def identity(xp: Any, x: Array) -> Array:
     return x
 
@@ -283,6 +291,10 @@ class Ops(ABC):
     def largest(self, x: Array, axis: int) -> Array:
         """The maxima along `axis`, likewise."""
         return x.max(axis=axis, keepdims=True, initial=-np.inf)
+
+    def softmax(self, x: Array, axis: int) -> Array:
+        powers = self.elementwise(_shifted_exp, x, self.largest(x, axis))
+        return self.elementwise(_quotient, powers, self.total(identity, (axis,), powers))
 
     @abstractmethod
     def add(self, a: Array, b: Array, slope: Slope = None) -> Array:

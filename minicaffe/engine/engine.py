@@ -157,6 +157,9 @@ class Engine:
 
     def _backward_segment(self, segment: Segment, executor: Executor, needs: Needs, training: bool) -> None:
         """On the back end that each layer's forward call ran on, where its masks and saved values are."""
+        if len(self._executors) == 1:
+            segment.backward(executor, needs, training)
+            return
         theirs = {record.plan.executor.ops: record.plan.executor for record in segment.records()}
         if len(theirs) > 1:
             for node in reversed(segment.nodes):

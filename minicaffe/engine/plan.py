@@ -44,14 +44,9 @@ class Pass:
         self.plan, self.execution, self.input_stamps = plan, execution, input_stamps
         self.param_stamps: list[int] = []
 
-    def changed_blobs(self, state: NetState) -> set[SyncedArray]:
+    def changed_blobs(self) -> set[SyncedArray]:
         plan, execution = self.plan, self.execution
-        inputs = (
-            (state.at(address), stamp)
-            for address, stamp in zip(plan.reads, self.input_stamps)
-            if address.kind == DATA
-        )
-        changed = {synced for synced, stamp in inputs if synced.version != stamp and synced not in plan.data}
+        changed = {synced for i, synced in plan.data_inputs if synced.version != self.input_stamps[i]}
         if list(map(_source, plan.data)).count(execution) < len(plan.data) or any(
             map(_may_be_dirty, plan.data)
         ):
@@ -94,6 +89,8 @@ class Plan:
         kept = {*self.program.outputs, *self.copied}
         blobs = [(state.at(a), v) for a, v in trace.results.items() if a.kind in (DATA, DIFF)]
         self.data = dict.fromkeys(state.at(address) for address in results if address.kind == DATA)
+        sources = ((i, state.at(address)) for i, address in enumerate(self.reads) if address.kind == DATA)
+        self.data_inputs = [(i, synced) for i, synced in sources if synced not in self.data]
         self._kept = [(synced, value) for synced, value in blobs if value in kept]
         self._lazy = [(synced, value) for synced, value in blobs if value and value not in kept]
         self._lazy_synced, self._lazy_stamps = [synced for synced, _ in self._lazy], list[int]()
@@ -198,7 +195,7 @@ class Plan:
             self._bind_weights(state, ops)
         pinned = self._weights
         if foreign or self._totals:
-            pinned = [*pinned, *foreign, *(_total(state, value, ops) for value in self._totals)]
+            pinned = [*pinned, *foreign, *[_total(state, value, ops) for value in self._totals]]
         for address in self.assigned:
             state.at(address).writable(ops)
         copied, stamps = self.read_inputs(state, ops)
@@ -286,8 +283,9 @@ def _snapshot(synced: SyncedArray, ops: Ops) -> Snapshot:
 
 
 def _total(state: NetState, value: Value, ops: Ops) -> Array:
-    synced = state.at(_address(value))
-    synced.resize(value.shape)
+    _, node, part = _address(value)
+    if (synced := state.params[node][part].diff_slot).shape != value.shape:
+        synced.resize(value.shape)
     return synced.writable(ops)
 
 

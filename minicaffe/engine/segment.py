@@ -19,6 +19,7 @@ from minicaffe.program.lower import Edits, Lowering, Needs, Trace
 from minicaffe.program.trace import Tracer
 from minicaffe.proto.caffe_pb2 import TEST
 
+FEW_PLANS = 32  # from then on, a plan is kept only when it is asked for again
 MOST_PLANS = 128  # of one kind, in one segment
 MOST_HELD_BYTES = 1 << 28  # by those of them that did not run last
 
@@ -48,6 +49,7 @@ class PlanCache:
         self.traces: OrderedDict[Request, Trace] = OrderedDict()
         self.plans: dict[Request, Plan] = {}
         self.keep: set[Any] = set()
+        self._seen: set[int] = set()  # the hashes of requests that were not kept
         self._steady_epoch = 0
         self._last: Plan | None = None
         self._last_held = 0  # by that plan, when it became the last
@@ -63,6 +65,8 @@ class PlanCache:
         return plan
 
     def add(self, request: Request, plan: Plan) -> Plan:
+        if len(self.traces) >= FEW_PLANS and request not in self.traces and self._is_new(request):
+            return plan
         if stale := self.plans.get(request):
             stale.executable.release()
         self.traces[request], self.plans[request] = plan.trace, plan
@@ -70,6 +74,15 @@ class PlanCache:
         if len(self.traces) > MOST_PLANS:
             self.plans.pop(self.traces.popitem(last=False)[0], None)
         return plan
+
+    def _is_new(self, request: Request) -> bool:
+        """Shapes that never come again would push out those that do, and burden the garbage collector."""
+        if (key := hash(request)) in self._seen:
+            return False
+        if len(self._seen) > 16 * MOST_PLANS:
+            self._seen.clear()
+        self._seen.add(key)
+        return True
 
     def _use(self, request: Request, plan: Plan) -> None:
         self.traces.move_to_end(request)
@@ -179,11 +192,17 @@ class Segment:
         state, binding = self.state, self.binding
         latest = state.latest[self._span]
         records = self.records()
-        edits, blobs = self._edits(records, needs)
-        binding.refresh(state, executor.ops, training)
         is_one = len(records) == 1 and None not in latest
-        traces = tuple([record.plan.trace if record else None for record in (records if is_one else latest)])
-        shapes = tuple([state.blobs[blob].shape for blob in blobs])
+        traces: tuple[Trace | None, ...]
+        if is_one and not (records[0].changed_blobs() or records[0].changed_params()):
+            edits, blobs, traces = _NO_EDITS, list[int](), (records[0].plan.trace,)
+        else:
+            edits, blobs = self._edits(records, needs)
+            traces = tuple(
+                record.plan.trace if record else None for record in (records if is_one else latest)
+            )
+        binding.refresh(state, executor.ops, training)
+        shapes = tuple([state.blobs[blob].shape for blob in blobs]) if blobs else ()
         request = Request(
             executor, binding.layout_epoch, shapes, (), _NO_NODES, self._blank_diffs(), needs, traces, edits
         )
@@ -205,7 +224,7 @@ class Segment:
     def _edits(self, records: Sequence[Pass], needs: Needs) -> tuple[Edits, list[int]]:
         """And the blobs that backward must read as they are now."""
         state = self.state
-        changes = {record: (record.changed_blobs(state), record.changed_params()) for record in records}
+        changes = {record: (record.changed_blobs(), record.changed_params()) for record in records}
         if not any(map(any, changes.values())) and None not in state.latest[self._span]:
             return _NO_EDITS, []
         bottoms, params, tops = set[tuple[int, int]](), set[int](), set[int]()

@@ -70,6 +70,6 @@ class Node:
             )
         for name, shape in zip(self.tops, tops):
             check_size(f"top {quoted(name)}", shape)
-        for index, param in enumerate(params):
+        for index, param in enumerate(() if params is self.params else params):
             check_size(f"blob {index}", param.shape)
         return tops, params

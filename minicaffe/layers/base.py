@@ -212,10 +212,12 @@ class Layer:
         """Float labels or indices as integers in [0, limit). Any that equal `ignore` become 0."""
         xp = run.xp
         whole = xp.trunc(values)
-        valid = (whole >= 0) & (whole < limit)
-        kept = True if ignore is None else whole != ignore
-        if what == "label":  # a scaled label would be cut to class 0, and score as right
-            valid = valid & (whole == values)
+        last = float(np.floor(np.nextafter(run.ops.dtype.type(limit), 0))) if limit else np.nan
+        nearest = xp.minimum(xp.maximum(whole, 0), last)
+        # A scaled label would be cut to class 0, and score as right.
+        bad = nearest != (values if what == "label" else whole)
+        if ignore is not None:
+            bad, nearest = bad & (kept := whole != ignore), xp.where(kept, nearest, 0)
 
         def error(value: float) -> CaffeError:
             if what == "label" and value % 1 > 0:
@@ -225,8 +227,8 @@ class Layer:
             message = f"{what} {value:g} is out of range: {classes} must be from 0 to {limit - 1}"
             return CaffeError(message, layer=self.spec.name)
 
-        run.ops.check(~valid & kept, values, error)
-        return xp.where(valid & kept, whole, 0).astype(xp.int32)
+        run.ops.check(bad, values, error)
+        return nearest.astype(xp.int32)
 
 
 class Source(Layer):

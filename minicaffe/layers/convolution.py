@@ -115,6 +115,7 @@ class Convolution(Sliding):
     def setup(self) -> None:
         super().setup()
         self.count = len(self.spec.bottom)
+        self._params: dict[tuple[int, int], list[Param]] = {}
         if len(self.spec.top) != self.count:
             raise self.error("top", f"there must be a top for each of the {self.count} bottoms")
 
@@ -139,9 +140,14 @@ class Convolution(Sliding):
 
     def params(self, x: Shape, *others: Shape) -> list[Param]:
         _, channels, size = self.parts(x)
+        if (key := (channels, len(size))) not in self._params:  # scripts reshape for every image
+            self._params[key] = self._params_for(*key)
+        return self._params[key]
+
+    def _params_for(self, channels: int, rank: int) -> list[Param]:
         outputs, groups = self.outputs_and_groups(channels)
         lead = (channels, outputs // groups) if self.output_axis else (outputs, channels // groups)
-        weights = Param((*lead, *self.window(len(size)).kernel), self.settings.weight_filler)
+        weights = Param((*lead, *self.window(rank).kernel), self.settings.weight_filler)
         return [weights, Param((outputs,), self.settings.bias_filler)][: 1 + self.settings.bias_term]
 
     def apply(self, run: Run, x: Array, w: Array, window: Window, bias: Array | None) -> Array:

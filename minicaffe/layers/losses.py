@@ -16,7 +16,7 @@ from minicaffe.layers.activations import sigmoid, softplus
 from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import need_axes, wrong_shape
 from minicaffe.layers.registry import register
-from minicaffe.layers.softmax import Judged, ignored_label, normalization, normalizer, one_hot, softmax
+from minicaffe.layers.softmax import Judged, ignored_label, normalization, normalizer, one_hot
 from minicaffe.proto.caffe_pb2 import HingeLossParameter, LossParameter
 
 SMALLEST_PROBABILITY = 1e-20
@@ -234,7 +234,7 @@ class InfogainLoss(Judged):
         weights = kept / normalizer(run, self.mode, outer, inner, kept.sum())
         gains, p = (
             run.ops.take(matrix.reshape(x.shape[axis], -1), truth) * weights[:, None],
-            softmax(run.ops, rows, 1),
+            run.ops.softmax(rows, 1),
         )
         loss = -(gains * xp.log(xp.maximum(p, SMALLEST_PROBABILITY))).sum()
         return [loss, self.like_scores(run, p, x.shape)][: max(len(self.spec.top), 1)], (p, gains, x.shape)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.ops import Array, Ops, Shape, identity, product
+from minicaffe.backends.ops import Array, Shape, product
 from minicaffe.errors import CaffeError, shape_text
 from minicaffe.layers.base import Family, Layer, Run
 from minicaffe.layers.checks import positive, wrong_shape
@@ -16,14 +16,6 @@ from minicaffe.layers.registry import register
 from minicaffe.proto.caffe_pb2 import LossParameter
 
 SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
-
-
-def _shifted_exp(xp: Any, x: Array, largest: Array) -> Array:
-    return xp.exp(x - largest)
-
-
-def _quotient(xp: Any, a: Array, b: Array) -> Array:
-    return a / b
 
 
 def _softmax_grad(xp: Any, y: Array, dy: Array, along_y: Array) -> Array:
@@ -42,16 +34,6 @@ def one_hot(run: Run, truth: Array, classes: int, value: Array) -> Array:
     """Rows that hold `value` in the places that the column `truth` gives, and elsewhere 0."""
     numbers = run.xp.arange(classes, dtype=value.dtype)
     return run.ops.elementwise(_where_equal, truth.astype(value.dtype), numbers, value)
-
-
-def softmax(ops: Ops, x: Array, axis: int) -> Array:
-    axis %= x.ndim
-    if axis and x.shape[axis] < 48 and x.size > 4096:  # short rows would leave most of each vector idle
-        planes = ops.xp.moveaxis(x, axis, 0)
-        rows = ops.reshape(ops.reshape(planes, (x.size,)), planes.shape)
-        return ops.xp.moveaxis(softmax(ops, rows, 0), 0, axis)
-    powers = ops.elementwise(_shifted_exp, x, ops.largest(x, axis))
-    return ops.elementwise(_quotient, powers, ops.total(identity, (axis,), powers))
 
 
 def ignored_label(settings: Any) -> int | None:
@@ -87,7 +69,7 @@ class Softmax(Layer):
         return x
 
     def forward(self, run: Run, x: Array) -> tuple[Array, Array]:
-        y = softmax(run.ops, x, self.spec.softmax_param.axis)
+        y = run.ops.softmax(x, self.spec.softmax_param.axis % x.ndim)
         return y, y
 
     def backward(self, run: Run, y: Array, dy: Array) -> Array:
@@ -166,7 +148,7 @@ class SoftmaxWithLoss(Judged):
         weights = kept / normalizer(run, self.mode, outer, inner, kept.sum())
         if self.class_weights is not None:
             weights = weights * run.ops.take(run.ops.asarray(self.class_weights), truth)
-        p = softmax(run.ops, rows, 1)
+        p = run.ops.softmax(rows, 1)
         logs = xp.log(xp.maximum(p[xp.arange(len(p)), truth], SMALLEST_FLOAT))
         if self.smoothing:
             spread = xp.log(xp.maximum(p, SMALLEST_FLOAT)).sum(axis=1) * (self.smoothing / p.shape[1])

@@ -262,6 +262,12 @@ def _largest(x: Shaped, axis: int) -> list[Shape]:
 
 
 @rule
+def _softmax(x: Shaped, axis: int) -> list[Shape]:
+    require(0 <= axis < len(x.shape))
+    return [x.shape]
+
+
+@rule
 def _add(a: Shaped, b: Shaped, slope: Shaped = None) -> list[Shape]:
     require(a.shape == b.shape)
     return _rectified(a.shape, slope)

@@ -172,6 +172,20 @@ def test_lrn(seed):
     assert_close(ops.lrn_grad(dy, x, *settings), dx, 1e-6)
 
 
+@pytest.mark.parametrize("classes", [1, 2, 7, 8, 21, 32, 33, 100, 1000, 9000])
+@pytest.mark.parametrize("is_last", [True, False])
+def test_softmax(classes, is_last):
+    x = np.random.default_rng(classes).normal(-200, 5, (3, 5, 7, classes)).astype(np.float32)
+    x[0, 0, 0, -1], x[0, 0, 1, 0], x[0, 0, 2, -1] = np.nan, np.inf, 1e30
+    x[0, 0, 3, 1:] = -np.inf
+    x = np.moveaxis(x, -1, 1) if is_last else np.moveaxis(x, -1, 1).copy()
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x - x.max(1, keepdims=True).astype(np.float64))
+    np.testing.assert_allclose(
+        ops.softmax(x, 1), powers / powers.sum(1, keepdims=True), rtol=2e-6, atol=1e-30
+    )
+
+
 @seeds
 def test_channel_arithmetic(seed):
     rng = np.random.default_rng(seed)

@@ -12,6 +12,7 @@ import numpy as np
 from minicaffe.backends.cpu.convolution import dispatch, windows
 from minicaffe.backends.cpu.elementwise import formula, interpreter, pointwise
 from minicaffe.backends.cpu.elementwise.lrn import lrn
+from minicaffe.backends.cpu.elementwise.softmax import softmax
 from minicaffe.backends.cpu.products import dense, update
 from minicaffe.backends.cpu.products.gemm import Matrices, multiply
 from minicaffe.backends.cpu.runtime import memory
@@ -278,6 +279,10 @@ class CpuOps(Ops):
         if program := formula.for_arrays(identity, [x]):
             return formula.evaluate(program, [x], interpreter.MAXIMUM, (axis,))
         return derive(super().largest, x, axis)
+
+    def softmax(self, x: Array, axis: int) -> Array:
+        y = softmax(x, axis)
+        return super().softmax(x, axis) if y is None else y
 
     def add(self, a: Array, b: Array, slope: Slope = None) -> Array:
         return pointwise.combine(np.asarray(a), np.asarray(b), True, 1, slope)

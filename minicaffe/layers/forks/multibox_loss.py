@@ -14,7 +14,7 @@ from minicaffe.layers.forks import boxes
 from minicaffe.layers.forks.detection_output import prior_count
 from minicaffe.layers.forks.ground_truth import CLASS, CORNERS, DIFFICULT, IMAGE, need_rows, true_boxes
 from minicaffe.layers.registry import register
-from minicaffe.layers.softmax import SMALLEST_FLOAT, normalization, normalizer, softmax
+from minicaffe.layers.softmax import SMALLEST_FLOAT, normalization, normalizer
 from minicaffe.proto.caffe_pb2 import LossParameter
 from minicaffe.proto.caffe_pb2 import MultiBoxLossParameter as Settings
 
@@ -157,7 +157,7 @@ class MultiBoxLoss(Layer):
         """Each row's loss, and its probabilities."""
         own = np.arange(len(scores)), labels
         if self.is_softmax:
-            p = softmax(run.ops, scores, 1)
+            p = run.ops.softmax(scores, 1)
             return -np.log(np.maximum(p[own], SMALLEST_FLOAT)), p
         return np.logaddexp(0, scores).sum(axis=1) - scores[own] * (labels >= 0), (
             1 + np.tanh(scores / 2)

@@ -52,7 +52,7 @@ def _power_of_two(_: Any, shifted: Any) -> Any:
 
 
 @inlined
-def _exp(x: Any) -> Any:
+def exp(x: Any) -> Any:
     x = select(x > 89, 89, select(-104 > x, -104, x))  # noqa: SIM300 (vectors have no <)
     n = fma(x, 1 / math.log(2), ROUNDER) - ROUNDER
     r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))  # x - n log 2, with log 2 in two parts
@@ -90,7 +90,7 @@ def _apply(code: int, to: Any, left: Any, right: Any, length: int) -> None:
         elif code == SIGN:
             value = sign(a)
         else:
-            value = _exp(a if code == EXP else a + a)
+            value = exp(a if code == EXP else a + a)
             if code == TANH:  # near 0 the quotient would cancel, so a series takes over
                 s = a * a
                 series = fma(fma(fma(fma(s, 62 / 2835, -17 / 315), s, 2 / 15), s, -1 / 3), s, 1)

@@ -35,15 +35,13 @@ def merged(levels: Iterable[tuple[int, int]]) -> Axis:
 
 
 def length(axis: Axis) -> int:
-    return math.prod(n for n, _ in axis)
+    return axis[0][0] if len(axis) == 1 else math.prod([n for n, _ in axis])
 
 
 def encode(axes: Sequence[Axis]) -> np.ndarray:
     """A row for each axis, as `offsets` reads it: the number of levels, then each, innermost first."""
-    rows = np.zeros((len(axes), 1 + 2 * max(map(len, axes))), np.int64)
-    for row, axis in zip(rows, axes):
-        row[: 1 + 2 * len(axis)] = [len(axis), *(value for level in axis[::-1] for value in level)]
-    return rows
+    most = max(map(len, axes))
+    return np.array([sum(axis[::-1], (len(axis),)) + (0, 0) * (most - len(axis)) for axis in axes], np.int64)
 
 
 @subroutine
