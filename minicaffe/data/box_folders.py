@@ -199,5 +199,9 @@ def _yolo_names(files: list[Path]) -> list[str]:
         ):
             text = re.sub(r"\s#.*", "", found[1]).strip()
             items = text.strip("[]{}").split(",") if text[:1] in "[{" else text.splitlines()
-            return [re.sub(r"^(-|\d+:)\s*", "", item.strip()).strip("'\"") for item in items if item.strip()]
+            names = {}
+            for place, item in enumerate(filter(None, map(str.strip, items))):
+                number, name = re.findall(r"^(?:-|(\d{1,5}):)?\s*(.*)", item)[0]
+                names[int(number or place)] = name.strip("'\"")
+            return [names.get(number) or str(number) for number in range(max(names, default=-1) + 1)]
     return []

@@ -170,7 +170,7 @@ def as_yolo(names):
         split = "val" if name == names[-1] else "train"
         picture(f"set/images/{split}/{name}.png")
         write(f"set/labels/{split}/{name}.txt", "0 0.3 0.375 0.4 0.25\r\n1 0.3 0.375 0.4 0.25\r\n")
-    write("set/data.yaml", "train: images/train\nnames:\n  0: café  # hot\n  1: 'dog'\nnc: 2\n")
+    write("set/data.yaml", "train: images/train\nnames:\n  1: 'dog'\n  0: café  # hot\nnc: 2\n")
 
 
 @pytest.mark.parametrize("layout", [as_voc, as_coco, as_yolo])
