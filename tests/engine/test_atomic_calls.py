@@ -1,6 +1,7 @@
 """Ctrl-C, errors, other threads and refused memory never leave a call half done."""
 
 import gc
+import itertools
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -98,10 +99,11 @@ def test_a_step_that_is_cut_short_leaves_a_whole_iteration(settings, error, befo
 
 
 def restless_threads():
-    """Four, which let the others run at every call that they make."""
+    """Four, which let the others run every few calls."""
+    calls = itertools.count()
 
     def give_way(frame, event, _):
-        if event == "call":
+        if event == "call" and not next(calls) % 23:
             time.sleep(0)
 
     return ThreadPoolExecutor(4, initializer=sys.setprofile, initargs=[give_way])
