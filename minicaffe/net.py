@@ -119,7 +119,14 @@ class Net:
                 raise self.graph.blame(node, CaffeError(message, help=cure))
         position = self.engine.position
         carried = {node: list(map(np.array, arrays)) for node, arrays in position.carried.items()}
-        params = [[blob.copy_data() for blob in own] for own in self.parameters.blobs]
+        self.engine.state.relink()
+        params = [  # a parameter that a script has tied to an earlier one goes as that one's place
+            [
+                blob.copy_data() if owner == (node, part) else owner
+                for part, (blob, owner) in enumerate(zip(*own))
+            ]
+            for node, own in enumerate(zip(self.parameters.blobs, self.engine.state.owners))
+        ]
         inputs = {name: self.blobs[name].copy_data() for name in self.inputs}
         self.require_weights()
         attributes = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
@@ -354,15 +361,17 @@ class Net:
         return list(self.graph.nodes[index].bottom_ids)
 
 
-def _rebuilt(
-    cls: type[Net], recipe: Any, params: list[list[np.ndarray]], inputs: Arrays, position: Position
-) -> Net:
+def _rebuilt(cls: type[Net], recipe: Any, params: list[list[Any]], inputs: Arrays, position: Position) -> Net:
     net = cls.__new__(cls)
     definition, path, phase, level, stages, dtype, seed = recipe
     Net.__init__(net, Document(definition, path), phase, level, stages, dtype=dtype, seed=seed)
     for blobs, arrays in zip(net.parameters.blobs, params):
-        for blob, values in zip(blobs, arrays):
-            blob.write(values)
+        for part, values in enumerate(arrays):
+            if isinstance(values, np.ndarray):
+                blobs[part].reshape(*values.shape)
+                blobs[part].write(values)
+            elif (owner := net.parameters.blobs[values[0]][values[1]]).data_slot is not blobs[part].data_slot:
+                blobs[part] = owner
     for name, values in inputs.items():
         net.blobs[name].reshape(*values.shape)
         net.blobs[name].write(values)

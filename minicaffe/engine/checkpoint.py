@@ -24,7 +24,7 @@ class Checkpoints:
             (node.index, part)
             for node in engine.graph.nodes
             for part, param in enumerate(node.params)
-            if not param.learned and engine.graph.phase == TRAIN
+            if (not param.learned or node.layer.assigns_weights) and engine.graph.phase == TRAIN
         ]
 
     def take(self) -> Checkpoint:

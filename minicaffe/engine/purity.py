@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, cast
 
 import numpy as np
 
-from minicaffe.backends.ops import Ops
+from minicaffe import backends
+from minicaffe.backends.ops import Array, Ops
 from minicaffe.graph import Node
 from minicaffe.layers.base import Run, as_list
+from minicaffe.program.interpreter import Interpreter
 from minicaffe.program.ir import DATA, Address
+from minicaffe.program.passes import eliminate_dead_code
 from minicaffe.program.trace import Tracer, WeightOps
 
 
@@ -21,14 +25,34 @@ def is_traceable(node: Node, dtype: np.dtype[Any]) -> bool:
 
 
 def _survives_tracing(node: Node, dtype: np.dtype[Any]) -> bool:
-    """A user's layer may be pure and yet look at values. Then, or if it fails, it is given real arrays."""
-    tracer, address = Tracer(dtype, WeightOps(), {}), Address(DATA)
-    shapes = [*node.bottom_shapes, *(param.shape for param in node.params)]
-    run = Run(cast(Ops, tracer), tracer.input(address, ()), 0, needs=[True] * len(shapes))
+    """Whether its trace gives what its code gives on real arrays, which it might look at or write into."""
+    ops, tracer, random = backends.host(dtype), Tracer(dtype, WeightOps(), {}), np.random.default_rng(0)
+    shapes = [*node.bottom_shapes, *(param.shape for param in node.params), *node.top_shapes]
+    arrays = [ops.key(0, 0, 0), *(np.asarray(random.uniform(-3, 3, shape), dtype) for shape in shapes)]
+    for part in node.layer.fixed_bottoms:  # labels, for which only 0 is sure to be in range
+        if part < len(node.bottoms):
+            arrays[1 + part][...] = 0
+    tensors = [tracer.input(Address(DATA), shape) for shape in [(), *shapes]]
     try:
         with tracer.tracing():
-            tops, saved = node.layer.forward(run, *(tracer.input(address, shape) for shape in shapes))
-            node.layer.backward(run, saved, *(tracer.input(address, top.shape) for top in as_list(tops)))
+            values = list(map(tracer.value, _both_passes(node, cast(Ops, tracer), *tensors)))
+            inputs = {tensor.value: array for tensor, array in zip(tensors, arrays)}
+            traced = Interpreter(ops).run(eliminate_dead_code(tracer.ops, values), inputs)
+            found = [np.array(ops.materialize(traced[value])) for value in values]
+            wanted = list(map(ops.materialize, _both_passes(node, ops, *arrays)))
+            return all(itertools.starmap(_agree, zip(found, wanted, strict=True)))
     except Exception:
         return False
-    return True
+
+
+def _both_passes(node: Node, ops: Ops, key: Array, *arrays: Array) -> list[Array]:
+    """The tops and the gradients, given the inputs and then the tops' diffs."""
+    count = len(arrays) - len(node.tops)
+    run = Run(ops, key, 0, needs=[True] * count)
+    tops, saved = node.layer.forward(run, *arrays[:count])
+    gradients = node.layer.backward(run, saved, *arrays[count:])
+    return [x for x in (*as_list(tops), *as_list(gradients)) if x is not None]
+
+
+def _agree(found: np.ndarray, wanted: np.ndarray) -> bool:
+    return np.shape(wanted) == found.shape and np.allclose(found, wanted, 1e-4, 1e-5, equal_nan=True)

@@ -218,7 +218,7 @@ class Segment:
                 lowering.resume(nodes[::-1], earlier, edits)
                 lowering.backward(nodes, needs, self._accumulating(request))
             trace = lowering.trace
-        wants = Wants(None, self._backward.keep, self._outdated(records, needs, edits), self.tick)
+        wants = Wants(None, self._backward.keep, self._outdated(records, edits), self.tick)
         return self._backward.add(request, Plan(state, binding, executor, trace, wants)), records
 
     def _edits(self, records: Sequence[Pass], needs: Needs) -> tuple[Edits, list[int]]:
@@ -227,14 +227,13 @@ class Segment:
         changes = {record: (record.changed_blobs(), record.changed_params()) for record in records}
         if not any(map(any, changes.values())) and None not in state.latest[self._span]:
             return _NO_EDITS, []
-        bottoms, params, tops = set[tuple[int, int]](), set[int](), set[int]()
+        bottoms, tops, latest = set[tuple[int, int]](), set[int](), state.latest
+        params = {n.index for n in self.nodes if latest[n.index] and n.index in changes[latest[n.index]][1]}
         for node in _backward_order(self.nodes, needs):
             if (record := state.latest[node.index]) is None:
                 bottoms.update((node.index, blob) for blob in node.bottom_ids)
                 continue
-            changed, nodes = changes[record]
-            if node.index in nodes:
-                params.add(node.index)
+            changed = changes[record][0]
             for part, blob in enumerate(node.bottom_ids):
                 if state.blobs[blob].data_slot in changed and not state.is_hidden(node, part):
                     bottoms.add((node.index, blob))
@@ -243,12 +242,12 @@ class Segment:
         blobs = {blob for _, blob in bottoms} | {state.graph.nodes[index].top_ids[0] for index in tops}
         return Edits(frozenset(bottoms), frozenset(params), frozenset(tops)), sorted(blobs)
 
-    def _outdated(self, records: Sequence[Pass], needs: Needs, edits: Edits) -> set[Value]:
+    def _outdated(self, records: Sequence[Pass], edits: Edits) -> set[Value]:
         """What forward made of parameters alone, unless backward has the same ones to make it from."""
         outdated: set[Value] = set()
-        nodes = {node.index for node in _backward_order(self.nodes, needs)}
-        for plan in (record.plan for record in records):
-            calls = plan.trace.calls
+        for record in records:
+            plan, calls = record.plan, record.plan.trace.calls
+            nodes = {node.index for node in self.nodes if self.state.latest[node.index] is record}
             same, edited = (
                 {x.value.address for node in some if node in calls for x in calls[node].params}
                 for some in (nodes, edits.params)

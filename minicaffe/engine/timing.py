@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,10 +58,10 @@ class Profiler:
         return shares * self._run(iterations, backward, ticks=False)[1] / (shares.sum() or 1)
 
     def _run(self, iterations: int, backward: bool, ticks: bool) -> tuple[np.ndarray, float]:
-        engine, clock = self.engine, self._clock
-        with self._using(
-            self._schedules.setdefault((backward, ticks), Schedule(clock.tick if ticks else None))
-        ):
+        engine, clock, own = self.engine, self._clock, self.engine.schedule
+        schedule = self._schedules.setdefault((backward, ticks), Schedule(clock.tick if ticks else None))
+        try:
+            engine.schedule = schedule
             key = backward, ticks, engine.executor(), tuple(blob.shape for blob in engine.state.blobs)
             for _ in range(0 if key in self._warm else WARM_UP * (1 + backward)):
                 self._pass(backward)
@@ -71,6 +70,8 @@ class Profiler:
             for _ in range(iterations):
                 self._pass(backward)
             engine.executor().ops.tick(lambda: None)
+        finally:
+            engine.schedule = own
         return np.array(clock.seconds).reshape(-1, 2) / iterations, (time.perf_counter() - start) / iterations
 
     def _pass(self, backward: bool) -> None:
@@ -82,14 +83,6 @@ class Profiler:
         engine.forward(0, last, trains, engine.needs if trains and engine.is_one_program else None)
         if backward and not (trains and engine.is_one_program):
             engine.backward(last, 0, trains)
-
-    @contextlib.contextmanager
-    def _using(self, schedule: Schedule) -> Iterator[None]:
-        own, self.engine.schedule = self.engine.schedule, schedule
-        try:
-            yield
-        finally:
-            self.engine.schedule = own
 
     def program_text(self) -> str:
         engine, texts = self.engine, []

@@ -78,8 +78,7 @@ class CpuExecutor(Executor):
 
     def evaluate(self, program: Program, arrays: Arrays) -> Arrays:
         self.make_room(program)
-        with np.errstate(all="ignore"), using(memory.pool):
-            return Interpreter(self.ops).run(program, arrays)
+        return using(memory.pool, None, Interpreter(self.ops).run, program, arrays)
 
     def make_room(self, program: Program) -> None:
         """For a run that takes its memory from the pool."""
@@ -104,8 +103,7 @@ class CpuExecutor(Executor):
         if missing := [value for value in program.outputs if value not in arrays]:
             rest = self.optimize(passes.eliminate_dead_code(program.ops, missing, arrays))
             inputs = {value: params[value.address] for value in rest.inputs if value.address}
-            with np.errstate(all="ignore"), using(memory.lasting):
-                arrays = Interpreter(self.ops).run(rest, arrays | inputs)
+            arrays = using(memory.lasting, None, Interpreter(self.ops).run, rest, arrays | inputs)
             self._prepared.update((value, arrays[value]) for value in missing)
         return arrays
 
@@ -161,18 +159,14 @@ class CpuExecutable(Executable):
         self._pinned, self._pinned_ids, self._strides, self._stamps = pinned, ids, strides, stamps
         if not is_alike:
             self._lifetimes = self._placement = None
-        arrays = {}
-        with using(memory.lasting if self._repeats else memory.pool):
-            for value, array in zip(self.copied, copied):
-                arrays[value] = memory.like(array)
-                copy(arrays[value], array)
-        return arrays
+        copies = map(self._executor.ops.copy, copied)
+        return using(memory.lasting if self._repeats else memory.pool, None, dict, zip(self.copied, copies))
 
     def run(self, arrays: Arrays) -> None:
         if (tape := self.tape) is None:
             self._run_anew(arrays)
         elif tape.has_python:
-            with np.errstate(all="ignore"):  # a solver reports NaN once, with its layer
+            with np.errstate(all="ignore"):
                 threads.play(tape)
         else:
             threads.play(tape)
@@ -219,8 +213,7 @@ class CpuExecutable(Executable):
         self, program: Program, inputs: Arrays, meter: arena.Meter, tape: Tape | None = None
     ) -> Arrays:
         try:
-            with np.errstate(all="ignore"), using(meter, tape):
-                results = self._interpreter.run(program, inputs)
+            results = using(meter, tape, self._interpreter.run, program, inputs)
         finally:
             lifetimes = meter.finish()
         if not isinstance(meter, arena.Arena):
@@ -246,11 +239,13 @@ class CpuTransaction(Transaction):
         self._repeats = ids == self._ids
         if self._tape is None or not self._repeats:
             self._tape, self._ids, tape = None, ids, Tape(dry=True)
-            with np.errstate(all="ignore"), using(memory.lasting, tape):
-                self._arrays = self._interpreter.run(self.program, dict(zip(self.inputs, inputs)))
-                clear(self._pending)
+            using(memory.lasting, tape, self._note_calls, dict(zip(self.inputs, inputs)))
             tape.finish()
             self._tape = tape
+
+    def _note_calls(self, inputs: Arrays) -> None:
+        self._arrays = self._interpreter.run(self.program, inputs)
+        clear(self._pending)
 
     def commit(self) -> None:
         assert self._tape is not None

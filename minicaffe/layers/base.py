@@ -97,6 +97,7 @@ class Layer:
         False  # its tops are its bottom's own data, so each shows edits to the other
     )
     is_discontinuous: ClassVar[bool] = False  # the least rounding in a bottom can change a top by a step
+    assigns_weights: bool = False  # its `run.updates` are not only for statistics
     saves_top: bool = False  # backward needs only the top, and gets it as the blob then holds it
     script: Any = None  # a user's `caffe.Layer`, which makes its own parameter blobs and sizes its own tops
 

@@ -41,7 +41,7 @@ class FaceInnerProduct(Layer):
 
     def setup(self) -> None:
         self.settings, self.given = self.spec.inner_product_param, len(self.spec.bottom) - 1
-        self.normalizes = self.settings.normalize and not self.given
+        self.normalizes = self.assigns_weights = self.settings.normalize and not self.given
         self.outputs = 0 if self.given else positive(self, "inner_product_param.num_output")
         if self.settings.transpose:
             message = "transpose cannot be used with normalize, or with weights from a bottom"
@@ -247,6 +247,7 @@ class MarginInnerProduct(LargeMarginInnerProduct):
     """
 
     param_name = "margin_inner_product_param"
+    assigns_weights = True
 
     def forward(self, run: Run, x: Array, labels: Array, w: Array) -> tuple[list[Array], Any]:
         unit = run.updates[0] = w / _lengths(run, w)

@@ -6,10 +6,9 @@ Anything else that it computes is taken for a constant, and so must not lie in `
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,12 +62,13 @@ class _Current(threading.local):
 current = _Current()
 
 
-@contextlib.contextmanager
-def using(allocator: memory.Allocator, tape: Tape | None = None) -> Iterator[None]:
+def using(allocator: memory.Allocator, tape: Tape | None, function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function` with those. A context manager could be left open by Ctrl-C, and a dry tape with it."""
     before = current.tape, memory.current.allocator
     try:
         current.tape, memory.current.allocator = tape, allocator
-        yield
+        with np.errstate(all="ignore"):  # a solver reports NaN once, with its layer
+            return function(*arguments)
     finally:
         current.tape, memory.current.allocator = before
 
@@ -78,8 +78,7 @@ def cached(cache: Cache | None, name: Hashable, make: Callable[[], T]) -> T:
     if cache is None:
         return make()
     if name not in cache:
-        with using(memory.lasting):
-            cache[name] = make()
+        cache[name] = using(memory.lasting, None, make)
     result: T = cache[name]
     return result
 
