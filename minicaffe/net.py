@@ -286,7 +286,7 @@ class Net:
         self.engine.lock.run(self._reshaper.reshape)
 
     def time_layers(self, iterations: int, backward: bool = True) -> list[tuple[str, float, float]]:
-        """Each layer's mean seconds forward and backward. Work that is fused counts for its first layer."""
+        """Each layer's mean seconds forward and backward. Layers that are fused share one entry."""
         self.check_ready(0, len(self.layers) - 1)
         seconds = self.engine.lock.run(self._profiler.time_layers, iterations, backward)
         return [(name, ahead, back) for name, (ahead, back) in zip(self._layer_names, seconds.tolist())]
@@ -333,7 +333,7 @@ class Net:
         self.engine.lock.run(self.parameters.share, other.parameters)
 
     def clear_param_diffs(self) -> None:
-        self.engine.state.clear_param_diffs()
+        self.engine.lock.run(self.engine.state.clear_param_diffs)
 
     def set_input_arrays(self, data: np.ndarray, labels: np.ndarray) -> None:
         """Give a first layer of type MemoryData its items."""

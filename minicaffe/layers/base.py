@@ -93,9 +93,7 @@ class Layer:
     keeps_tops: ClassVar[bool] = False  # where forward gives None, the blob keeps what it holds
     top_fills: Sequence[float] = ()  # what each top holds at first, if not zero
     seeded: ClassVar[bool] = False  # uses `context.seed`, so it is built again when a snapshot is restored
-    shows_bottom: ClassVar[bool] = (
-        False  # its tops are its bottom's own data, so each shows edits to the other
-    )
+    shows_bottom: ClassVar[bool] = False  # its tops are its bottom's own data, so edits show in both
     is_discontinuous: ClassVar[bool] = False  # the least rounding in a bottom can change a top by a step
     assigns_weights: bool = False  # its `run.updates` are not only for statistics
     saves_top: bool = False  # backward needs only the top, and gets it as the blob then holds it

@@ -52,7 +52,7 @@ def _text(term: Any, names: Sequence[str]) -> str:
         return _text(function, terms)
     if isinstance(function, str) and function in _SIGNS:
         return f"({f' {_SIGNS[function]} '.join(terms)})"
-    return f"{getattr(function, '__name__', function)}({', '.join(terms)})"
+    return f"{getattr(function, '__qualname__', function)}({', '.join(terms)})"
 
 
 OPERANDS = tuple(map(Operand, range(3)))

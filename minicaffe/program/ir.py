@@ -93,7 +93,7 @@ class Program(NamedTuple):
         lines = []
         for value in self.inputs:
             names[value] = f"%{len(names)}"
-            where = (label or _label)(value.address) if value.address else "given"
+            where = (label or _label)(value.address) if value.address else _origin(value)
             lines.append(f"{names[value]} = {where} : {_type_text(value)}")
         for op in self.ops:
             call = f"{op.kind}({', '.join(_arg_text(arg, names) for arg in _shown(op.args))})"
@@ -117,6 +117,10 @@ class Loop:
 
     def __str__(self) -> str:
         return "{\n    " + str(self.body).replace("\n", "\n    ") + "\n}"
+
+
+def _origin(value: Value) -> str:
+    return "prepared from the weights" if value.params else "given"
 
 
 def _label(address: Address) -> str:

@@ -110,7 +110,7 @@ def _gated(t: Tracer, dz: Any, x: Any) -> tuple[Value, Gate] | None:
 def _recent_sums(t: Tracer, dy: Any) -> Op | None:
     """Sums of `dy` that this layer or the one above has just asked for."""
     relu = t.made_by("rectify_grad", dy)
-    for op in t.ops[:-12:-1]:
+    for op in t.ops[:-12:-1]:  # those two layers add fewer ops, and a miss costs only speed
         if op.kind == "affine_grad_sums":
             gate = op.args[3]
             return op if (op.args[0] is dy and not gate) or (relu and _has_gate(t, dy, op)) else None

@@ -375,7 +375,10 @@ class Solver:
 
     def restore(self, state_file: Any) -> None:
         """Go on from a `.solverstate` file, ours or Caffe's."""
-        state_file = os.fsdecode(state_file)
+        with self._lock:
+            self.net.engine.lock.run_with_sharers(self._restore, os.fsdecode(state_file))
+
+    def _restore(self, state_file: str) -> None:
         logger.info("Restoring previous solver status from %s", state_file)
         state, source = read_state(state_file), quoted(state_file)
         if state.progress and state.progress.solver_type != self.param.type:
