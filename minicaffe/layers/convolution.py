@@ -115,7 +115,6 @@ class Convolution(Sliding):
     def setup(self) -> None:
         super().setup()
         self.count = len(self.spec.bottom)
-        self._params: dict[tuple[int, int], list[Param]] = {}
         if len(self.spec.top) != self.count:
             raise self.error("top", f"there must be a top for each of the {self.count} bottoms")
 
@@ -143,6 +142,10 @@ class Convolution(Sliding):
         if (key := (channels, len(size))) not in self._params:  # scripts reshape for every image
             self._params[key] = self._params_for(*key)
         return self._params[key]
+
+    @functools.cached_property
+    def _params(self) -> dict[tuple[int, int], list[Param]]:
+        return {}
 
     def _params_for(self, channels: int, rank: int) -> list[Param]:
         outputs, groups = self.outputs_and_groups(channels)

@@ -16,19 +16,19 @@ import numpy as np
 from minicaffe import seeds
 from minicaffe.backends import devices
 from minicaffe.engine.checkpoint import Checkpoints
-from minicaffe.engine.engine import Position
 from minicaffe.engine.report import log_warning
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import AnyPath, PathLike, resolve
 from minicaffe.formats.prototxt import read_solver
 from minicaffe.formats.snapshots import Snapshots, prefix_of, weights_of
-from minicaffe.formats.state import NetProgress, Progress, State, read_state
+from minicaffe.formats.state import Progress, State, read_state
 from minicaffe.log import logger
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import SolverParameter
 from minicaffe.solver import divergence, settings, signals
 from minicaffe.solver.optimizer import Optimizer
+from minicaffe.solver.progress import progress_of, resume
 from minicaffe.solver.scores import Scores
 
 if TYPE_CHECKING:
@@ -364,7 +364,7 @@ class Solver:
         if devices.choice.rank:  # rank 0 saves for all
             return
         progress = Progress(
-            self.param.type, self._seed, [_progress(net) for net in (self.net, *self.test_nets)]
+            self.param.type, self._seed, [progress_of(net) for net in (self.net, *self.test_nets)]
         )
         state = State(
             self._iter, "", self._rate_step, [history.peek() for history in self._optimizer.history], progress
@@ -396,23 +396,7 @@ class Solver:
             self._seed = state.progress.seed
             for index, (net, progress) in enumerate(zip((self.net, *self.test_nets), state.progress.nets)):
                 with devices.as_replica(0):
-                    _resume(net, seeds.derive(self._seed, index), progress)
-
-
-def _progress(net: Net) -> NetProgress:
-    seed, origins, counts, carried = net.engine.position
-    states = {index: [np.asarray(x) for x in state] for index, state in carried.items()}
-    return NetProgress(list(map(int, counts)), states, seed, list(map(int, origins)))
-
-
-def _resume(net: Net, seed: int, progress: NetProgress) -> None:
-    count = len(net.layers)
-    if len(progress.counts) != count:
-        logger.warning("The net has changed since the snapshot, so its data starts again from the beginning.")
-        return
-    net.graph.reseed(seed)
-    origins = progress.mask_origins if len(progress.mask_origins) == count else [0] * count
-    net.engine.position = Position(progress.mask_seed, origins, progress.counts, dict(progress.carried))
+                    resume(net, seeds.derive(self._seed, index), progress)
 
 
 def _log_outputs(kind: str, net: Net, outputs: Mapping[str, np.ndarray]) -> None:

@@ -346,12 +346,13 @@ def test_playback_gives_the_same_bits(case, phase, dtype, monkeypatch):
             trial.top_diffs = [trial.rng.normal(size=diff.shape) for diff in trial.top_diffs]
             net.forward()
             seen += trial.tops(net) + trial.diffs(net)
-        return net, seen + [blob.data_slot.copy() for blob in net.params.get("layer", ())]
+        return net, trial, seen + [blob.data_slot.copy() for blob in net.params.get("layer", ())]
 
-    net, found = passes()
-    assert net.graph.nodes[-1].layer.on_host or sketch.only_plays(lambda: (net.forward(), net.backward()))
+    net, trial, found = passes()
+    played = sketch.only_plays(lambda: (net.forward(), trial.tops(net), trial.diffs(net)))
+    assert played or net.graph.nodes[-1].layer.on_host
     sketch.forbid_tapes(monkeypatch)
-    assert_all_close(found, passes()[1], 0)
+    assert_all_close(found, passes()[2], 0)
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.bottoms])

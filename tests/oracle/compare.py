@@ -86,7 +86,6 @@ def main(argv=None):
     parser.add_argument("--nets", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the first net")
     args = parser.parse_args(argv)
-    log.set_level(2)
     caffe, tally = Caffe(args.python), Counter()
     with caffe.process:
         for seed in range(args.seed, args.seed + args.nets):
@@ -110,4 +109,5 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    log.set_level(2)
     sys.exit(main())
