@@ -53,6 +53,9 @@ def batches(
     skip: Callable[[CaffeError], None] | None,
 ) -> Iterator[Batch]:
     """Batches of up to `size` items. An unreadable image goes to `skip`, if that is given."""
+    if len(inputs) == 1 and isinstance(inputs[0], np.ndarray):  # it need not be taken apart and stacked again
+        yield from _slices(inputs[0], steps, declared, size)
+        return
     items = _items(inputs, steps, declared, size, skip)
     for _, alike in groupby(items, lambda item: item[1].shape):
         while group := list(islice(alike, size)):  # noqa: B031 (each slice goes on from the last)
@@ -75,7 +78,8 @@ def _items(
     for are_images, run in groupby(inputs, lambda each: isinstance(each, Path) and each.suffix != ".npy"):
         if not are_images:
             for each in run:  # noqa: B031
-                yield from _rows(each, steps, declared, size)
+                for batch in _slices(each, steps, declared, size):
+                    yield from zip(batch.names, batch.values)
             continue
         steps.refuse_unknown_images()
         paths = [each for each in run if isinstance(each, Path)]  # noqa: B031
@@ -91,11 +95,11 @@ def _items(
                     raise made
 
 
-def _rows(
-    given: Path | np.ndarray, steps: Preprocessing, declared: Shape, size: int
-) -> Iterator[tuple[str, np.ndarray]]:
+def _slices(given: Path | np.ndarray, steps: Preprocessing, declared: Shape, size: int) -> Iterator[Batch]:
     name, array = (str(given), read_npy(given)) if isinstance(given, Path) else ("array", given)
     items = steps.items(array, declared, name)
     for start in range(0, len(items), size):
-        for number, values in enumerate(steps.array(items[start : start + size], name), start):
-            yield f"{name}[{number}]" if len(items) > 1 else name, values
+        values = steps.array(items[start : start + size], name)
+        yield Batch(
+            [f"{name}[{start + n}]" for n in range(len(values))] if len(items) > 1 else [name], values
+        )

@@ -66,6 +66,8 @@ class Prediction:
 def join(parts: Iterable[Prediction]) -> Prediction:
     """The predictions of several batches, as one."""
     parts = list(parts)
+    if len(parts) == 1:
+        return parts[0]
 
     def joined(blobs: list[dict[str, Any]], name: str) -> Any:
         rows = [row for each in blobs for row in each[name]]

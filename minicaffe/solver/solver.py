@@ -77,7 +77,8 @@ class Solver:
         self._checkpoints, self._lock = Checkpoints(self.net.engine), threading.RLock()
         self._optimizer = Optimizer(self.net, param)
         self._snapshots = Snapshots(prefix_of(document), param.snapshot_format == SolverParameter.HDF5)
-        self._prepared, self._resumed_from = False, None
+        self._prepared = False
+        self._resumed_from: str | None = None
         self._iter = self._rate_step = 0
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._losses: deque[float] = deque(maxlen=param.average_loss)
