@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,8 +79,8 @@ _UNTRACEABLE = frozenset(
 
 
 def call(xp: Any, name: str, options: Options, *args: Any) -> Any:
-    if name.startswith("."):
-        return getattr(args[0], name[1:])(*args[1:], **dict(options))
+    if name.startswith("."):  # Python's cache of attributes would keep each new string
+        return getattr(args[0], sys.intern(name[1:]))(*args[1:], **dict(options))
     return _function(xp, name)(*args, **dict(options))
 
 
