@@ -20,7 +20,9 @@ import llvmlite
 import numba
 from numba.core import caching, compiler, serialize
 
+from minicaffe.backends.cpu.runtime import sources
 from minicaffe.log import HEADLINE, logger
+from minicaffe.version import VERSION
 
 CHECKSUM = hashlib.sha256().digest_size
 
@@ -29,12 +31,9 @@ CHECKSUM = hashlib.sha256().digest_size
 def folders() -> list[Path]:
     """The user's cache, and then the package's own, for those who have no home that they can write in."""
     here = Path(__file__).parents[1]
-    digest = hashlib.sha256()
-    for source in sorted([*here.rglob("*.py"), here.parent / "rules.py"]):
-        digest.update(source.read_bytes())
     home = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     places = [] if home.startswith("~") else [Path(home, "minicaffe").absolute()]
-    return [place / digest.hexdigest()[:16] for place in (*places, here / "__pycache__")]
+    return [place / VERSION for place in (*places, here / "__pycache__")]
 
 
 @functools.cache
@@ -48,6 +47,7 @@ class KernelCache(caching.NullCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.module, self.name = function.__module__, function.__qualname__
+        self.sources = sources.digest(self.module)  # now, as the files may change while the process runs
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
@@ -84,7 +84,7 @@ class KernelCache(caching.NullCache):
             numba.config.BOUNDSCHECK,
         )
         key = repr(
-            (self.module, signature, codegen.magic_tuple(), tools)
+            (self.module, self.sources, signature, codegen.magic_tuple(), tools)
         )  # which has the processor's features
         return f"{self.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.nbc"
 

@@ -1,0 +1,40 @@
+"""A kernel is compiled again when anything that went into it changes."""
+
+import ast
+import importlib
+import pkgutil
+
+from minicaffe.backends import cpu
+from minicaffe.backends.cpu.runtime import sources
+
+
+def names(module):
+    importlib.import_module(module)
+    return {
+        ".".join(file.relative_to(sources.BACKENDS).with_suffix("").parts) for file in sources.sources(module)
+    }
+
+
+def imported(file):
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_every_import_that_the_parser_sees_is_followed():
+    modules = {
+        info.name for info in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}.") if not info.ispkg
+    }
+    modules.add("minicaffe.backends.rules")
+    for module in modules:
+        found = {f"minicaffe.backends.{name}" for name in names(module)}
+        assert {name for file in sources.sources(module) for name in imported(file)} & modules <= found
+
+
+def test_a_kernel_depends_on_what_it_imports_and_not_on_its_importers():
+    found = names("minicaffe.backends.cpu.elementwise.lrn")
+    assert {"cpu.elementwise.lrn", "cpu.runtime.compiler", "cpu.runtime.simd", "rules"} <= found
+    assert not {"cpu.ops", "cpu.products.gemm", "cpu.convolution.direct"} & found
