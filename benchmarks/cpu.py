@@ -1,18 +1,19 @@
-"""Time minicaffe beside whichever peers are installed, in separate processes that take turns.
+"""Time minicaffe beside the installed peers at one precision, in separate processes that take turns.
 
 python benchmarks/cpu.py train --caffe CAFFE/bin/python
-python benchmarks/cpu.py infer alexnet resnet50:4
-python benchmarks/cpu.py infer --peers opencv MODEL/deploy.prototxt
+python benchmarks/cpu.py infer --precision int8 alexnet resnet50:4
+python benchmarks/cpu.py infer --peers opencv MODEL/deploy.prototxt:1
 
-A prototxt is run with the .caffemodel beside it, or else with random weights.
+Inference runs at batch 1 and 16, unless a batch is named. A prototxt is run with the .caffemodel beside it,
+or else with random weights. Converted models are kept in --cache: delete it to have them made again.
 """
 
 import argparse
+import collections
 import contextlib
+import functools
 import json
 import math
-import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -20,91 +21,115 @@ import tempfile
 import time
 from pathlib import Path
 
+import cases
 import numpy as np
 from nets import NETS
-from worker import untuned_environment
+from worker import Job, untuned_environment
 
 import minicaffe
 from minicaffe import backends
 
-PEERS = {  # for each mode, the module that each engine needs
-    "train": {"caffe": "caffe", "torch": "torch", "torch-last": "torch", "torch-compile": "torch"},
-    "infer": {
-        "caffe": "caffe",
-        "torch": "torch",
-        "torch-last": "torch",
-        "ort": "onnxruntime",
-        "opencv": "cv2",
+MODULES = {"caffe": "caffe", "torch": "torch", "ort": "onnxruntime", "openvino": "openvino", "opencv": "cv2"}
+WEIGHTS = "weights.caffemodel"
+ENGINES = {  # for each mode and precision, the engines, and the model that each loads
+    ("train", "float32"): dict.fromkeys(["minicaffe", "caffe", "torch", "torch-last", "torch-compile"]),
+    ("train", "bfloat16"): dict.fromkeys(["minicaffe", "torch-last", "torch-compile"]),
+    ("infer", "float32"): {
+        "minicaffe": WEIGHTS,
+        "caffe": WEIGHTS,
+        "torch": None,
+        "torch-last": None,
+        "ort": "model.onnx",
+        "openvino": "model.onnx",
+        "opencv": WEIGHTS,
+    },
+    ("infer", "bfloat16"): {"minicaffe": WEIGHTS, "torch-last": None, "openvino": "model.onnx"},
+    ("infer", "int8"): {
+        "minicaffe": "int8.caffemodel",
+        "ort-qdq": "qdq.onnx",
+        "ort-qoperator": "qoperator.onnx",
+        "openvino": "qdq.onnx",
     },
 }
-SOLVER = 'net: "train.prototxt" base_lr: 0.0001 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005\n'
+BATCHES = (1, 16)
+OUT_OF_THE_RACE = 2  # a peer that takes this many times as long as the fastest peer gets no more turns
 
 
-def write_case(folder, case, train):
-    """Write what the workers read, and give the net that they run."""
-    if os.path.exists(case):
-        shutil.copyfile(case, folder / "deploy.prototxt")
-        net = minicaffe.Net(case, minicaffe.TEST)
-        if trained := sorted(Path(case).parent.glob("*.caffemodel")):
-            net.copy_from(trained[0])
-        else:
-            for blob in (blob for blobs in net.params.values() for blob in blobs if not blob.data.any()):
-                blob.data[...] = np.random.default_rng(0).uniform(0, 2 / blob.data[0].size, blob.shape)
-    else:
-        name, _, batch = case.partition(":")
-        draft, batch = NETS[name][0](), int(batch or (NETS[name][1] if train else 1))
-        (folder / "net.json").write_text(draft.to_json(batch))
-        (folder / "solver.prototxt").write_text(SOLVER)
-        (folder / "train.prototxt").write_text(draft.to_prototxt(batch, True))
-        (folder / "deploy.prototxt").write_text(draft.to_prototxt(batch, False))
-        net = minicaffe.Net(folder / "train.prototxt", minicaffe.TRAIN)
-    data = net.blobs[net.inputs[0]].data
-    data[...] = np.random.default_rng(0).standard_normal(data.shape, np.float32)
-    np.save(folder / "data.npy", data)
-    if not train:
-        net.forward()  # in TRAIN, this gives BatchNorm its statistics
-        net.save(folder / "weights.caffemodel")
-    return net
+def python_of(engine, args):
+    return {"minicaffe": sys.executable, "caffe": args.caffe}.get(engine, args.python)
 
 
-def export(folder):
-    command = [sys.executable, "-m", "minicaffe", "export", "deploy.prototxt", "weights.caffemodel"]
-    subprocess.run([*command, "-o", "model.onnx"], cwd=folder, check=True, capture_output=True)
+@functools.cache
+def is_installed(python, module):
+    test = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
+    return python and not subprocess.run([python, "-c", test], capture_output=True).returncode
 
 
-def direct_flops(net, train):
-    """Of one pass, by direct convolution."""
-    products = [node for node in net.graph.nodes if node.type in ("Convolution", "InnerProduct")]
-    forward = [2 * math.prod(node.top_shapes[0]) * math.prod(node.params[0].shape[1:]) for node in products]
-    return sum(flops * (1 + train * sum(node.needs[:2])) for flops, node in zip(forward, products))
+def chosen_engines(args):
+    def is_chosen(peer):
+        family = peer.partition("-")[0]
+        is_named = args.peers is None or peer in args.peers.split(",")
+        return is_named and is_installed(python_of(peer, args), MODULES[family])
+
+    engines = ENGINES[args.mode, args.precision]
+    return {name: model for name, model in engines.items() if name == "minicaffe" or is_chosen(name)}
 
 
-def measure(pythons, mode, folder, args):
-    """Each engine's median seconds and peak megabytes."""
-    threads = str(backends.thread_count())
+def rows_of(case, engines, args):
+    """For each batch of a case: its folder, the batch, the operations in a pass, and the engines."""
+    if args.mode == "train":
+        with tempfile.TemporaryDirectory() as folder:
+            net = cases.write_training(Path(folder), case)
+            batch, flops = net.blobs["data"].shape[0], cases.direct_flops(net, True)
+            del net
+            yield folder, batch, flops, engines
+        return
+    name, _, batch = case.rpartition(":")
+    name, batches = (name, [int(batch)]) if batch.isdigit() else (case, BATCHES)
+    folder, ready = cases.inference_folder(args.cache.resolve(), name), {}
+    for engine, model in engines.items():
+        with contextlib.suppress(subprocess.CalledProcessError):  # which has printed why
+            if model:
+                cases.make_model(folder, model, args.python)
+            if model or name in NETS:  # PyTorch builds its model from a built-in net's description
+                ready[engine] = model
+    for batch in batches:
+        yield str(folder), batch, batch * json.loads((folder / "flops.json").read_text()), ready
+
+
+def measure(folder, batch, engines, args):
+    """The median seconds and the peak megabytes of each engine that ran."""
+    threads = backends.thread_count()
     environment = untuned_environment()
-    environment |= {"OMP_NUM_THREADS": threads, "GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore"}
-    times, memory = {engine: [] for engine in pythons}, {}
+    environment |= {"OMP_NUM_THREADS": str(threads), "GLOG_minloglevel": "2", "PYTHONWARNINGS": "ignore"}
+    options = {"env": environment, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    times, memory, workers = collections.defaultdict(list), {}, {}
     with contextlib.ExitStack() as stack:
-        workers = {}
-        for engine, python in pythons.items():
-            command = [python, Path(__file__).with_name("worker.py").resolve(), engine, mode, folder, threads]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            worker = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
-            if worker.stdout.readline():
-                workers[engine] = worker
+        for engine, model in engines.items():
+            job = Job(engine, args.mode == "train", args.precision, folder, model, batch, threads)
+            command = [python_of(engine, args), Path(__file__).resolve().with_name("worker.py")]
+            worker = subprocess.Popen([*command, json.dumps(job._asdict())], **options)
+            workers[engine] = stack.enter_context(worker)
+        workers = {engine: worker for engine, worker in workers.items() if worker.stdout.readline()}
+        medians = {}
         for _ in range(args.rounds):
             for engine, worker in workers.items():
                 time.sleep(0.15)  # lets the previous engine's threads stop spinning
                 print(args.seconds, file=worker.stdin, flush=True)
                 reply = json.loads(worker.stdout.readline())
                 times[engine] += reply["times"]
-                memory[engine] = reply["memory"]
-    return {engine: statistics.median(times[engine]) for engine in workers}, memory
+                medians[engine], memory[engine] = statistics.median(times[engine]), reply["memory"]
+            limit = OUT_OF_THE_RACE * fastest_peer(medians)
+            workers = {e: worker for e, worker in workers.items() if e == "minicaffe" or medians[e] < limit}
+    return medians, memory
+
+
+def fastest_peer(seconds):
+    return min((value for engine, value in seconds.items() if engine != "minicaffe"), default=math.nan)
 
 
 def peak_flops():
-    """The best rate of a large matrix product, by NumPy's BLAS or by ours."""
+    """The best rate of a large float32 matrix product, by NumPy's BLAS or by ours."""
     a, best = np.ones((1536, 1536), np.float32), math.inf
     for multiply in (backends.host(a.dtype).matmul, np.matmul):
         for _ in range(10):
@@ -114,48 +139,57 @@ def peak_flops():
     return 2 * len(a) ** 3 / best
 
 
-def is_installed(python, module):
-    return python and not subprocess.run([python, "-c", f"import {module}"], capture_output=True).returncode
+def print_means(ratios, mode):
+    groups = {"all": [ratio for _, ratio in ratios]}
+    if mode == "infer":
+        groups |= {f"batch {batch}": [ratio for b, ratio in ratios if b == batch] for batch in BATCHES}
+    print()
+    for title, group in groups.items():
+        if group:
+            mean = statistics.geometric_mean(group)
+            print(f"{title}: geometric mean {mean:.2f} of {len(group)} speed-ups; least {min(group):.2f}")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("mode", choices=["train", "infer"])
+    add("nets", nargs="*", default=list(NETS), help=f"NAME or NAME:BATCH, of {', '.join(NETS)}")
+    add("--precision", choices=["float32", "bfloat16", "int8"], default="float32")
+    add("--caffe", metavar="PYTHON", help="a Python that has real Caffe")
+    add("--python", default=sys.executable, help="a Python that has the other peers")
+    add("--peers", help="only these, separated by commas")
+    add("--rounds", type=int, default=5, help="0 only fills the cache")
+    add("--seconds", type=float, default=0.5, help="for each engine's turn")
+    add("--cache", type=Path, default=Path(__file__).parents[1] / "build" / "benchmarks", metavar="FOLDER")
+    args = parser.parse_intermixed_args()
+    if (args.mode, args.precision) not in ENGINES:
+        parser.error(f"{args.precision} is for inference only")
+    return args
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("mode", choices=PEERS)
-    parser.add_argument(
-        "nets", nargs="*", default=list(NETS), help=f"NAME or NAME:BATCH, of {', '.join(NETS)}"
-    )
-    parser.add_argument("--caffe", metavar="PYTHON", help="a Python that has real Caffe")
-    parser.add_argument("--python", default=sys.executable, help="a Python that has the other peers")
-    parser.add_argument("--peers", help="only these, separated by commas")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each engine's turn")
-    args = parser.parse_intermixed_args()
+    args = parse_arguments()
     minicaffe.init_log(2)
-    train, pythons = args.mode == "train", {"minicaffe": sys.executable}
-    for engine, module in PEERS[args.mode].items():
-        python = args.caffe if engine == "caffe" else args.python
-        if (args.peers is None or engine in args.peers.split(",")) and is_installed(python, module):
-            pythons[engine] = python
-    peak = peak_flops()
-    print(f"{backends.thread_count()} threads; peak {peak / 1e9:.0f} GFLOP/s; median ms (peak MB)\n")
-    columns = ["net", "batch", *pythons, "speed-up", "share of peak"]
+    engines, ratios = chosen_engines(args), []
+    rows = ((case, *row) for case in args.nets for row in rows_of(case, engines, args))
+    if not args.rounds:
+        collections.deque(rows, 0)
+        return
+    peak, threads = peak_flops(), backends.thread_count()
+    print(f"{args.precision}; {threads} threads; peak {peak / 1e9:.0f} GFLOP/s; median ms (peak MB)\n")
+    columns = ["net", "batch", *engines, "speed-up", "share of float32's peak"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for case in args.nets:
-        with tempfile.TemporaryDirectory() as folder:
-            net = write_case(Path(folder), case, train)
-            flops, batch = direct_flops(net, train), net.blobs[net.inputs[0]].shape[0]
-            del net
-            if "ort" in pythons:
-                export(folder)
-            seconds, memory = measure(pythons, args.mode, folder, args)
-        cells = [f"{1000 * seconds[e]:.4g} ({memory[e]:.0f})" if e in seconds else "failed" for e in pythons]
-        name = Path(case).stem.partition(":")[0]
-        ours = seconds.pop("minicaffe")
-        ratio = min(seconds.values(), default=math.nan) / ours
-        print(
-            f"| {name} | {batch} | {' | '.join(cells)} | {ratio:.2f} | {flops / ours / peak:.0%} |",
-            flush=True,
-        )
+    for case, folder, batch, flops, ready in rows:
+        seconds, memory = measure(folder, batch, ready, args)
+        cells = [f"{1000 * seconds[e]:.4g} ({memory[e]:.0f})" if e in seconds else "not run" for e in engines]
+        ours = seconds.get("minicaffe", math.nan)
+        ratio, name = fastest_peer(seconds) / ours, Path(case).stem.partition(":")[0]
+        cells = [name, str(batch), *cells, f"{ratio:.2f}", f"{flops / ours / peak:.0%}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        if not math.isnan(ratio):
+            ratios.append((batch, ratio))
+    print_means(ratios, args.mode)
 
 
 if __name__ == "__main__":

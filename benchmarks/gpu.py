@@ -76,7 +76,8 @@ def work(args):
 
 def start_workers(stack, args):
     """Each worker's process, by its case, its precision, and "minicaffe" or PyTorch's layout."""
-    from cpu import is_installed, write_case
+    from cases import write_training
+    from cpu import is_installed
 
     import minicaffe
 
@@ -87,7 +88,7 @@ def start_workers(stack, args):
     layouts, workers = LAYOUTS if is_installed(args.python, "torch") else [], {}
     for case in reversed(args.nets):  # the last are the slowest to compile
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        is_flat = len(write_case(folder, case, True).blobs["data"].shape) < 4
+        is_flat = len(write_training(folder, case).blobs["data"].shape) < 4
         for precision in [args.precision] if args.precision else PRECISIONS:
             for name in ["minicaffe", *layouts[: 1 if is_flat else None]]:
                 command = [sys.executable if name == "minicaffe" else args.python, Path(__file__).resolve()]

@@ -1,8 +1,9 @@
-"""One engine running one net: `worker.py ENGINE train|infer FOLDER THREADS`.
+"""One engine running one net: `worker.py JOB`, with the fields of a Job in JSON.
 
 For each line of input it times a few passes and prints them. Real Caffe runs it under Python 3.6.
 """
 
+import collections
 import importlib
 import json
 import os
@@ -11,11 +12,18 @@ import time
 
 import numpy as np
 
+# `model` is the file in `folder` that inference loads.
+Job = collections.namedtuple("Job", "engine train precision folder model batch threads")
 
-def pycaffe(engine, train, x, threads):
-    caffe = importlib.import_module(engine)
-    if not train:
-        net = caffe.Net("deploy.prototxt", caffe.TEST, weights="weights.caffemodel")
+
+def pycaffe(job, x):
+    caffe = importlib.import_module(job.engine)
+    if job.precision == "bfloat16":
+        caffe.set_precision("bfloat16")
+    if not job.train:
+        prototxt = "int8.prototxt" if job.precision == "int8" else "deploy.prototxt"
+        net = caffe.Net(prototxt, caffe.TEST, weights=job.model)
+        net.blobs[net.inputs[0]].reshape(*x.shape)
         inputs = {net.inputs[0]: x}
         return lambda: net.forward(**inputs)
     solver = caffe.get_solver("solver.prototxt")
@@ -24,18 +32,24 @@ def pycaffe(engine, train, x, threads):
     return lambda: solver.step(1)
 
 
-def pytorch(engine, train, x, threads):
+def pytorch(job, x):
     import torch
     from torch_peer import Model
 
-    torch.set_num_threads(threads)
+    torch.set_num_threads(job.threads)
     with open("net.json") as file:
         model, x = Model(json.load(file)), torch.from_numpy(x)
-    if engine != "torch" and x.ndim == 4:
+    if job.engine != "torch" and x.ndim == 4:
         model, x = (item.to(memory_format=torch.channels_last) for item in (model, x))
-    if not train:
+
+    def autocast():
+        return torch.autocast("cpu", torch.bfloat16, job.precision == "bfloat16", cache_enabled=False)
+
+    if not job.train:
         torch.set_grad_enabled(False)
-        model = torch.jit.freeze(torch.jit.trace(model.eval(), x))  # folds BatchNorm
+        torch._C._jit_set_autocast_mode(False)  # the trace holds the casts
+        with autocast():  # freezing folds BatchNorm, and casts the weights once
+            model = torch.jit.freeze(torch.jit.trace(model.eval(), x, check_trace=False))
         return lambda: model(x).softmax(1)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4, fused=True)
     labels = torch.arange(len(x)) % 10
@@ -43,7 +57,9 @@ def pytorch(engine, train, x, threads):
     def loss():
         return torch.nn.functional.cross_entropy(model(x), labels)
 
-    run = torch.compile(loss) if engine == "torch-compile" else loss
+    run = torch.compile(loss) if job.engine == "torch-compile" else loss
+    if job.precision == "bfloat16":
+        run = autocast()(run)
 
     def step():
         optimizer.zero_grad()
@@ -53,25 +69,44 @@ def pytorch(engine, train, x, threads):
     return step
 
 
-def onnx_runtime(engine, train, x, threads):
+def onnx_runtime(job, x):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession("model.onnx", options)
+    options.intra_op_num_threads = job.threads
+    for name, size in zip(("batch", "channels", "height", "width"), x.shape):
+        options.add_free_dimension_override_by_name(name, size)  # known sizes let it optimize more
+    session = onnxruntime.InferenceSession(job.model, options)
     inputs = {session.get_inputs()[0].name: x}
     return lambda: session.run(None, inputs)
 
 
-def opencv(engine, train, x, threads):
+def open_vino(job, x):
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(job.model)
+    model.reshape(list(x.shape))
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": job.threads,
+        # Left to itself, it takes bfloat16 wherever the processor has it.
+        "INFERENCE_PRECISION_HINT": "bf16" if job.precision == "bfloat16" else "f32",
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer(x, share_inputs=True, share_outputs=True)
+
+
+def opencv(job, x):
     import cv2
 
-    cv2.setNumThreads(threads)
-    net = cv2.dnn.readNetFromCaffe("deploy.prototxt", "weights.caffemodel")
+    cv2.setNumThreads(job.threads)
+    net = cv2.dnn.readNetFromCaffe("deploy.prototxt", job.model)
+    outputs = net.getUnconnectedOutLayersNames()
 
     def run():
         net.setInput(x)
-        return net.forward()
+        return net.forward(outputs)
 
     return run
 
@@ -87,17 +122,20 @@ def peak_megabytes():
 
 
 def main():
-    engine, mode, folder, threads = sys.argv[1:]
-    os.chdir(folder)
+    job = Job(**json.loads(sys.argv[1]))
+    os.chdir(job.folder)
     builders = {
         "caffe": pycaffe,
         "minicaffe": pycaffe,
         "torch": pytorch,
         "ort": onnx_runtime,
+        "openvino": open_vino,
         "opencv": opencv,
     }
-    run = builders[engine.partition("-")[0]](engine, mode == "train", np.load("data.npy"), int(threads))
-    for _ in range(3):
+    samples = np.load("data.npy")
+    run = builders[job.engine.partition("-")[0]](job, np.resize(samples, (job.batch, *samples.shape[1:])))
+    adapts = job.engine == "minicaffe" or (job.engine.startswith("torch") and not job.train)
+    for _ in range(3 if adapts else 1):  # the others only allocate or compile, in their first pass
         run()
     print("ready", flush=True)
     for line in sys.stdin:
@@ -108,6 +146,7 @@ def main():
             times.append(time.perf_counter() - start)
         memory = peak_megabytes() if os.path.exists("/proc/self/status") else 0
         print(json.dumps({"times": times, "memory": memory}), flush=True)
+    os._exit(0)  # tidying up takes seconds
 
 
 if __name__ == "__main__":
