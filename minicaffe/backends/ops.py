@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minicaffe import int8
 from minicaffe.backends.rules import Update
 
 Array = Any  # a NumPy or a JAX array
@@ -228,6 +229,20 @@ class Ops(ABC):
     @abstractmethod
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
         """The gradient of `convolve` for its weights."""
+
+    # Eight-bit numbers. A product of these, which is right as it stands, may be computed in integers.
+
+    def quantize(self, x: Array, scale: float, zero_point: int) -> Array:
+        """The unsigned bytes clip(rint(x * (1 / scale)) + zero_point, 0, 255)."""
+        return self.derive(int8.quantize, self.xp, x, scale, zero_point)
+
+    def dequantize(self, q: Array, scale: float, zero_point: int) -> Array:
+        """The floats (q - zero_point) * scale."""
+        return self.derive(int8.dequantize, q, self.dtype.type(scale), zero_point)
+
+    def round_weights(self, w: Array, axis: int) -> Array:
+        """Each channel along `axis` rounded to whole multiples, -127 to 127, of its own max |w| / 127."""
+        return self.derive(int8.round_weights, self.xp, w, axis)
 
     # Windows over images. `size` is the result's height and width; windows are clipped to the image.
 

@@ -33,23 +33,13 @@ def optimize(
     check: bool = True,
 ) -> Optimized:
     """`net` is in TEST, with its weights."""
-    net.require_weights()
-    rewriting = Rewriting(net.graph, [[blob.data for blob in layer.blobs] for layer in net.layers])
-    before = Counter(step.spec.type for step in rewriting.steps)
-    if outputs:
-        rewriting.end_at(outputs)
-    if not net.inputs or not rewriting.outputs:
-        raise CaffeError(
-            "the net needs an input and an output", help="give its deploy prototxt, or --outputs"
-        )
-    names = [value.name for value in rewriting.outputs]
-    rewriting.prune()
-    smooth = _smooth_ends(rewriting.outputs)
-    rewriting.apply(_drop_identities)
-    rewriting.apply(functools.partial(_fold, rewriting.readers()))
+    rewriting, names = opened(net, outputs)
+    before = Counter(node.type for node in net.graph.nodes if node.origin is not None or node.type != "Split")
+    smooth = [value.name for value in smooth_ends(rewriting.outputs)]
+    fold(rewriting)
     if as_stock:
         stock.rewrite(rewriting)
-    model = rewriting.finish([f"{name}_out" if name in net.inputs else name for name in names])
+    model = rewriting.finish(names)
     if not check or any(node.layer.is_random for node in net.graph.nodes):
         return Optimized(model, before, None)
     result = model.load()
@@ -60,14 +50,34 @@ def optimize(
     return Optimized(model, before, error)
 
 
-def _smooth_ends(outputs: Sequence[Value]) -> list[str]:
+def opened(net: Net, outputs: Sequence[str] = ()) -> tuple[Rewriting, list[str]]:
+    """The layers that `outputs`, or else the net's own, depend on; and the names to `finish` them with."""
+    net.require_weights()
+    rewriting = Rewriting(net.graph, [[blob.copy_data() for blob in layer.blobs] for layer in net.layers])
+    if outputs:
+        rewriting.end_at(outputs)
+    if not net.inputs or not rewriting.outputs:
+        raise CaffeError(
+            "the net needs an input and an output", help="give its deploy prototxt, or --outputs"
+        )
+    rewriting.prune()
+    return rewriting, [f"{x.name}_out" if x.name in net.inputs else x.name for x in rewriting.outputs]
+
+
+def fold(rewriting: Rewriting) -> None:
+    """Drop the layers that do nothing in TEST, and put each channel's scaling into the weights before it."""
+    rewriting.apply(_drop_identities)
+    rewriting.apply(functools.partial(_fold, rewriting.readers()))
+
+
+def smooth_ends(outputs: Sequence[Value]) -> list[Value]:
     """The outputs; but for one that picks winners, what it picks from, since rounding can change those."""
-    names = []
+    ends = []
     for value in outputs:
         step = value.maker
         picks = step and (step.spec.type in ("ArgMax", "Threshold") or stock.layer_of(step).sized_by_values)
-        names += _smooth_ends(step.bottoms) if step and picks else [value.name]
-    return names
+        ends += smooth_ends(step.bottoms) if step and picks else [value]
+    return ends
 
 
 def _drop_identities(b: Builder, step: Step) -> Sequence[Value] | None:

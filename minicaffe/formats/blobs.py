@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from minicaffe import int8
 from minicaffe.errors import CaffeError, shape_text
 from minicaffe.formats import binary, wire
 from minicaffe.formats.paths import PathLike, atomic_write
@@ -19,6 +20,7 @@ _LEGACY_SHAPE = (1, 2, 3, 4)
 _DATA, _DIFF, _SHAPE, _DOUBLE_DATA, _DOUBLE_DIFF = 5, 6, 7, 8, 9
 _UNPACKED = {_DATA: wire.FIXED32, _DIFF: wire.FIXED32, _DOUBLE_DATA: wire.FIXED64, _DOUBLE_DIFF: wire.FIXED64}
 _RAW_TYPE, _RAW_DATA = 10, 12  # NVIDIA's and OpenCV's, for half precision
+_INT8_DATA, _INT8_STEP, _INT8_AXIS = 2000, 2001, 2002
 _FLOAT16 = 2
 _RAW_TYPES = {0: "<f8", 1: "<f4", _FLOAT16: "<f2", 3: "<i4", 4: "<u4"}
 
@@ -79,6 +81,7 @@ def decode(view: memoryview, outermost: bool = False, diff: bool = False) -> np.
     choices = [(double, "<f8"), (single, "<f4")]
     if not diff:
         choices.append((_RAW_DATA, _RAW_TYPES.get(numbers.get(_RAW_TYPE, 0), "")))
+        choices.append((_INT8_DATA, "i1"))
     payload, dtype = next(((payloads[n], dtype) for n, dtype in choices if payloads.get(n)), (b"", "<f4"))
     if not dtype or len(payload) % np.dtype(dtype).itemsize:
         raise wire.Damaged("a blob's values are not of a known type")
@@ -94,7 +97,26 @@ def decode(view: memoryview, outermost: bool = False, diff: bool = False) -> np.
         raise wire.Damaged(f"a blob's shape has no {' or '.join(absent)}; its writer must set all four")
     if values.size != math.prod(shape):
         raise wire.Damaged(f"a blob whose shape is {shape_text(shape)} holds {values.size:,} values")
+    if dtype == "i1":
+        return _scaled(values.reshape(shape), payloads.get(_INT8_STEP, b""), numbers.get(_INT8_AXIS, 0))
     return as_floats(values.reshape(shape))
+
+
+def _scaled(multiples: np.ndarray, steps: wire.Piece, axis: int) -> np.ndarray:
+    if not 0 <= axis < multiples.ndim or len(steps) != 4 * multiples.shape[axis]:
+        raise wire.Damaged("a blob of int8 values does not have a step for each channel")
+    with np.errstate(all="ignore"):
+        return multiples * np.frombuffer(steps, "<f4").reshape(-1, *[1] * (multiples.ndim - axis - 1))
+
+
+def encode_int8(data: np.ndarray, axis: int) -> list[wire.Piece] | None:
+    """Rounded weights as bytes, with a step for each place along `axis`. None if that would change them."""
+    with np.errstate(all="ignore"):
+        multiples, steps = int8.split_weights(np, data, axis)
+        if data.dtype != np.float32 or not np.array_equal(multiples * steps, data):
+            return None
+    blob = BlobProto(shape=BlobShape(dim=data.shape), int8_step=steps.ravel().tolist(), int8_axis=axis)
+    return [blob.SerializeToString(), *wire.nested(_INT8_DATA, [multiples.astype(np.int8).tobytes()])]
 
 
 def encode(data: np.ndarray, diff: np.ndarray | None = None, legacy: bool = False) -> list[wire.Piece]:

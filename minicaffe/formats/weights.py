@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from minicaffe import int8
 from minicaffe.errors import quoted
 from minicaffe.formats import binary, blobs, hdf5, state_dict, wire
 from minicaffe.formats.document import Document
@@ -144,8 +145,17 @@ def dump_weights(file: BinaryIO, name: str, layers: Sequence[SavedLayer], as_hdf
         pieces: list[wire.Piece] = [spec.SerializePartialToString()]
         for index, data in enumerate(layer.data):
             diff = layer.diffs[index] if layer.diffs else None
-            pieces += wire.nested(_NUMBERS[_LAYER][2], blobs.encode(data, diff))
+            axis = int8_axis(spec) if index == 0 and diff is None else None
+            small = None if axis is None else blobs.encode_int8(np.asarray(data), axis)
+            pieces += wire.nested(_NUMBERS[_LAYER][2], small or blobs.encode(data, diff))
         file.writelines(wire.nested(_LAYER, pieces))
+
+
+def int8_axis(spec: LayerParameter) -> int | None:
+    """If the layer rounds its weights, their axis of output channels."""
+    if spec.type == "InnerProduct":
+        return int(spec.inner_product_param.transpose) if spec.inner_product_param.int8_weights else None
+    return 0 if spec.type in int8.CONVOLUTIONS and spec.convolution_param.int8_weights else None
 
 
 def _dump_hdf5(file: BinaryIO, layers: Sequence[SavedLayer]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from minicaffe import int8
 from minicaffe.backends.ops import Array, Shape, Window
 from minicaffe.errors import shape_text
 from minicaffe.layers.base import MANY, Family, Layer, Param, Run
@@ -106,6 +107,7 @@ class Convolution(Sliding):
     """Cross-correlation with zero padding, plus a bias, over any number of spatial axes.
 
     The weights are `num_output` x C / `group` x kernel. Each bottom goes through them to its own top.
+    With `int8_weights` they are rounded first; after a Quantize layer, the products are then of integers.
     """
 
     bottom_count = top_count = (1, MANY)
@@ -117,6 +119,10 @@ class Convolution(Sliding):
         self.count = len(self.spec.bottom)
         if len(self.spec.top) != self.count:
             raise self.error("top", f"there must be a top for each of the {self.count} bottoms")
+        self.rounds_weights: bool = getattr(self.settings, "int8_weights", False)
+        if self.rounds_weights and self.spec.type not in int8.CONVOLUTIONS:
+            message = f"a layer of type {self.spec.type} cannot have int8_weights"
+            raise self.error(f"{self.param_name}.int8_weights", message)
 
     def outputs_and_groups(self, channels: int) -> tuple[int, int]:
         outputs, groups = (
@@ -164,7 +170,7 @@ class Convolution(Sliding):
 
     def forward(self, run: Run, *inputs: Array) -> tuple[list[Array], Any]:
         w, bias, shape = inputs[self.count], (*inputs, None)[self.count + 1], inputs[0].shape
-        rank = w.ndim - 2
+        w, rank = run.ops.round_weights(w, 0) if self.rounds_weights else w, w.ndim - 2
         window, batch = self.window(rank) if rank else POINT, shape[: -rank - 1]
         xs, taps = (
             [self.images(run, x, len(batch)) for x in inputs[: self.count]],

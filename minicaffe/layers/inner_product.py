@@ -20,7 +20,8 @@ from minicaffe.proto.caffe_pb2 import FillerParameter, LayerParameter
 class InnerProduct(Layer):
     """y = x W' + b, where the axes of x from `axis` on count as one, of size K.
 
-    W is `num_output` x K, or K x `num_output` with `transpose`.
+    W is `num_output` x K, or K x `num_output` with `transpose`. With `int8_weights` it is rounded first;
+    after a Quantize layer, the products are then of integers.
     """
 
     family = Family.DENSE
@@ -40,6 +41,8 @@ class InnerProduct(Layer):
         return [weights, Param((self.outputs,), self.settings.bias_filler)][: 1 + self.settings.bias_term]
 
     def forward(self, run: Run, x: Array, w: Array, bias: Array | None = None) -> tuple[Array, Any]:
+        if self.spec.inner_product_param.int8_weights:
+            w = run.ops.round_weights(w, int(self.transposed))
         lead, matrix = x.shape[: self.settings.axis], w if self.transposed else w.T
         rows = run.ops.reshape(x, (math.prod(lead), len(matrix)))
         return run.ops.matmul(rows, matrix, bias).reshape(*lead, self.outputs), (rows, matrix, x.shape)

@@ -167,6 +167,24 @@ def _convolve_weight_grad(x: Shaped, dy: Shaped, window: Window, groups: int) ->
     return [shape]
 
 
+@rule
+def _quantize(x: Shaped, scale: float, zero_point: int) -> list[Shape]:
+    require(scale > 0 and 0 <= zero_point <= 255)
+    return [x.shape]
+
+
+@rule
+def _dequantize(q: Shaped, scale: float, zero_point: int) -> list[Shape]:
+    require(q.dtype == np.uint8)
+    return _quantize(q, scale, zero_point)
+
+
+@rule
+def _round_weights(w: Shaped, axis: int) -> list[Shape]:
+    require(0 <= axis < len(w.shape))
+    return [w.shape]
+
+
 def _pooled(x: Shaped, window: Window, size: Shape) -> Shape:
     """Windows are clipped to the image, so any size is safe."""
     require(len(x.shape) == 4 and len(size) == len(window.kernel) == 2)

@@ -226,6 +226,9 @@ class Tracer:
 
         self._primitive("check", bad, values, out_of_range)
 
+    def quantize(self, x: Array, scale: float, zero_point: int) -> Tensor:
+        return Tensor(self.add_op("quantize", self.value(x), scale, zero_point, dtype=np.dtype(np.uint8))[0])
+
     def squared_norm(self, x: Array) -> Array:
         return Ops.squared_norm(cast(Ops, self), x)
 

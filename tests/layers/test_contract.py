@@ -184,6 +184,7 @@ TESTED_ELSEWHERE = fork_rows.TESTED_ELSEWHERE | {
         "Input",
         "MemoryData",
         "Python",
+        "Quantize",  # whose gradient is not its slope
         "WindowData",
     ),
 }

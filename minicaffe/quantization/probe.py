@@ -1,0 +1,40 @@
+"""Running steps on samples, to look at any of their values."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from minicaffe import log
+from minicaffe.convert import comparing
+from minicaffe.convert.comparing import Arrays
+from minicaffe.convert.draft import Converted, Step, Value, needed
+from minicaffe.formats.weights import SavedLayer
+from minicaffe.proto.caffe_pb2 import NetParameter
+
+Seen = dict[Value, np.ndarray]
+
+
+def observe(
+    steps: Sequence[Step], wanted: Collection[Value], batches: Iterable[Arrays], fork: str | None
+) -> Iterator[Seen]:
+    """The `wanted` values for each batch, which has an array for each input by its name."""
+    names: dict[Value, str] = {}
+    layers = []
+    for index, step in enumerate(needed(steps, wanted)):
+        spec = copy.deepcopy(step.spec)
+        for top in step.tops:  # nothing is in place, so that every value has a blob
+            names[top] = top.name if spec.type == "Input" else f"{top.name} ({len(names)})"
+        spec.name = spec.name or f"({index})"
+        spec.bottom[:], spec.top[:] = ([names[x] for x in side] for side in (step.bottoms, step.tops))
+        layers.append(SavedLayer(spec, step.arrays))
+    with log.only(logging.ERROR):
+        net = Converted(NetParameter(layer=[x.spec for x in layers], fork=fork), layers, []).load()
+    net.is_reviewed = True  # the original has said what there is to say
+    for batch in batches:
+        comparing.fill(net, batch)
+        found = net.forward([names[value] for value in wanted])
+        yield {value: found[names[value]] for value in wanted}

@@ -1,0 +1,64 @@
+"""The range that a blob's 256 levels should cover."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from minicaffe import int8
+
+_BINS = 8192
+_MOST_COUNTED = 1 << 18  # of the values in one batch
+_SHARES = 0.96 ** np.arange(80)  # of the whole range, that are tried
+
+
+class Grid(NamedTuple):
+    """The values (q - zero_point) * scale, for q from 0 to 255."""
+
+    scale: float
+    zero_point: int
+
+    @classmethod
+    def over(cls, low: float, high: float) -> Grid:
+        """`low` <= 0 <= `high`. Zero is always on the grid, since padding and ReLU need it exact."""
+        scale = (high - low) / int8.LARGEST_BYTE
+        scale = float(np.float32(scale if scale > 2 * int8.SMALLEST_STEP else 1))
+        return cls(scale, round(-low / scale))
+
+    def nearest(self, x: np.ndarray) -> np.ndarray:
+        rounded: np.ndarray = int8.dequantize(
+            int8.quantize(np, x, *self), np.float32(self.scale), self.zero_point
+        )
+        return rounded
+
+
+class Histogram:
+    """Of values between two known bounds."""
+
+    def __init__(self, low: float, high: float) -> None:
+        self.low, self.high = min(low, 0.0), max(high, 0.0)
+        self.width = max((self.high - self.low) / _BINS, int8.SMALLEST_STEP)
+        self.counts = np.zeros(_BINS)
+        self._random = np.random.default_rng(0)
+
+    def add(self, values: np.ndarray) -> None:
+        values, weight = values.ravel(), max(values.size / _MOST_COUNTED, 1)
+        if weight > 1:
+            values = values[self._random.integers(values.size, size=_MOST_COUNTED)]
+        places = (values[values != 0] - self.low) / self.width  # zeros have no error on any grid
+        self.counts += weight * np.bincount(places.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
+
+    def best_grid(self) -> Grid:
+        """The one with the least squared error: clipping a few outliers buys finer steps for the rest."""
+        [filled] = self.counts.nonzero()
+        centres, counts = self.low + (filled + 0.5) * self.width, self.counts[filled]
+
+        def error(low: float, high: float) -> float:
+            return float((np.square(Grid.over(low, high).nearest(centres) - centres) * counts).sum())
+
+        low, high = self.low, self.high
+        for _ in range(2 if low and high else 1):  # each end in turn
+            high = min(np.unique(self.high * _SHARES)[::-1].tolist(), key=lambda end: error(low, end))
+            low = min(np.unique(self.low * _SHARES).tolist(), key=lambda end: error(end, high))
+        return Grid.over(low, high)
