@@ -13,6 +13,7 @@ import numpy as np
 from nets import NETS
 
 import minicaffe
+from minicaffe.quantization import quantize_all
 
 SOLVER = 'net: "train.prototxt" base_lr: 0.0001 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005\n'
 SAMPLES = 4  # for calibrating; a larger batch repeats them
@@ -58,14 +59,15 @@ def make_model(folder, name, python):
     """Make a model that a worker loads, unless the folder has it. `python` has ONNX Runtime."""
     if (folder / name).exists():
         return
-    ours = [sys.executable, "-m", "minicaffe"]
-    net = [folder / "deploy.prototxt", folder / "weights.caffemodel"]
+    prototxt, weights = folder / "deploy.prototxt", folder / "weights.caffemodel"
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that nothing half written is kept
         run = functools.partial(subprocess.run, cwd=scratch, check=True, stdout=subprocess.DEVNULL)
         if name == "model.onnx":
-            run([*ours, "export", *net, "--no-check", "-o", name])
+            run([sys.executable, "-m", "minicaffe", "export", prototxt, weights, "--no-check", "-o", name])
         elif name == "int8.caffemodel":
-            run([*ours, "quantize", *net, "--data", folder / "data.npy", "-o", "int8"])
+            net = minicaffe.Net(prototxt, minicaffe.TEST, weights=weights)
+            batches = [{net.inputs[0]: np.load(folder / "data.npy")}]
+            quantize_all(net, batches).save(Path(scratch) / "int8")
         else:
             make_model(folder, "model.onnx", python)
             run([python, Path(__file__).resolve().with_name("onnx_peer.py"), folder, name])
