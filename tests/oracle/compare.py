@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in (".", "helpers")]
 
 from oracle.record import record  # noqa: E402
 from random_nets import RandomNet  # noqa: E402

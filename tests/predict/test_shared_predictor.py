@@ -9,7 +9,8 @@ import minicaffe
 from minicaffe.prediction import Predictor
 
 
-def test_one_predictor_serves_many_threads():
+def test_one_predictor_serves_many_threads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Path("sum.prototxt").write_text("""
     layer { name: "input" type: "Input" top: "x" input_param { shape { dim: [1, 50000] } } }
     layer { name: "y" type: "Reduction" bottom: "x" top: "y" reduction_param { axis: 1 } }""")

@@ -192,7 +192,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(signal_at):
 
 
 def test_sigkill_at_random_moments():
-    command = [sys.executable, ROOT / "tests" / "killing.py", "--kills", "5"]
+    command = [sys.executable, ROOT / "tests" / "helpers" / "killing.py", "--kills", "5"]
     assert "5 kills resumed exactly" in subprocess.check_output(command, env=ENVIRONMENT, text=True)
 
 

@@ -1,6 +1,6 @@
 """Kill training at random moments, and check that each run resumes to the weights of an unbroken one.
 
-python tests/killing.py --kills 100
+python tests/helpers/killing.py --kills 100
 """
 
 import argparse

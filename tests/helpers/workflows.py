@@ -1,6 +1,8 @@
 """Seven jobs, written as for Caffe. Each runs in the current folder and gives arrays to compare.
 
-To record Caffe's results, run this with its Python: python tests/workflows.py tests/pycaffe/workflows.npz
+To record Caffe's results, run this with its Python:
+
+    python tests/helpers/workflows.py tests/pycaffe/workflows.npz
 """
 
 import os

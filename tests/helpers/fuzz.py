@@ -1,6 +1,6 @@
 """Feeds mutated files to every reader. Anything but a result or a CaffeError, in good time, is a finding.
 
-    python tests/fuzz.py 100000 [--seed N] [--only TARGET...]
+    python tests/helpers/fuzz.py 100000 [--seed N] [--only TARGET...]
 
 Findings are kept in fuzz-findings/. Once mended, each should become a test of its reader.
 """
@@ -31,7 +31,7 @@ from minicaffe.formats.outline import is_repeated
 from minicaffe.log import logger
 from minicaffe.proto import caffe_pb2 as pb
 
-HERE = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 SECONDS, MEMORY = 2, 3 << 30  # the caps: for one input, and for the process
 
 NETS = [
@@ -127,7 +127,7 @@ def targets():
     records = [datums.from_array(array, 1), datums.from_array(pixels, 2)]
     records += [pb.Datum(data=picture, encoded=True) for picture in pictures]
     idx = bytes.fromhex("00000803 00000001 00000002 00000003") + pixels.tobytes()
-    with np.load(HERE / "convert/mxnet/operators.npz") as cases:
+    with np.load(TESTS / "convert/mxnet/operators.npz") as cases:
         symbols = [b" ".join(cases[key].tobytes().split()) for key in cases if key.endswith("symbol")]
         params = [cases[f"{name}/params"].tobytes() for name in ("up_sampling", "activation")]
     return {
