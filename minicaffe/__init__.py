@@ -27,6 +27,7 @@ _HOMES = {
         "net": "Net",
         "net_spec": "NetSpec params to_proto",
         "prediction": "predict",
+        "quantization": "quantize",
         "ranks": "NCCL has_nccl set_multiprocess set_solver_count set_solver_rank solver_count solver_rank",
         "seeds": "set_random_seed",
         "solver": "AdaDeltaSolver AdaGradSolver AdamSolver NesterovSolver RMSPropSolver SGDSolver "
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from minicaffe.net import Net
     from minicaffe.net_spec import NetSpec, params, to_proto
     from minicaffe.prediction import predict
+    from minicaffe.quantization import quantize
     from minicaffe.ranks import (
         NCCL,
         has_nccl,

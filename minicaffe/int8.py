@@ -24,6 +24,12 @@ def dequantize(q: Any, scale: np.floating[Any], zero_point: int) -> Any:
     return (q.astype(scale.dtype) - zero_point) * scale
 
 
+def nearest(x: np.ndarray, scale: float, zero_point: int) -> np.ndarray:
+    """What a Quantize layer gives."""
+    rounded: np.ndarray = dequantize(quantize(np, x, scale, zero_point), np.float32(scale), zero_point)
+    return rounded
+
+
 def split_weights(xp: Any, w: Any, axis: int) -> tuple[Any, Any]:
     """Whole numbers from -127 to 127, still as floats; and each channel's step, shaped to multiply them."""
     others = tuple(other for other in range(w.ndim) if other != axis)

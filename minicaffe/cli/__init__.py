@@ -33,6 +33,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "predict": (),
     "export": (),
     "optimize": (),
+    "quantize": (),
     "run": (),
 
     # Data

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     with log.only(logging.ERROR):
         net = Net(document, TEST, weights=weights)
         model, before, error = optimize(net, args.outputs, args.stock, not args.no_check)
-    if steps and steps.trained_on == "pixels" and steps.order and model.weights is not None:
+    if steps and steps.trained_on and model.weights is not None:
         model.weights.insert(0, SavedLayer(as_record(steps, tuple(net.blobs[net.inputs[0]].shape)[1:]), []))
     after = Counter(layer.type for layer in model.net.layer)
     lines = [f"Wrote {' and '.join(model.save(stem))}: {before.total()} layers became {after.total()}"]

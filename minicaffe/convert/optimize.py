@@ -35,7 +35,7 @@ def optimize(
     """`net` is in TEST, with its weights."""
     rewriting, names = opened(net, outputs)
     before = Counter(node.type for node in net.graph.nodes if node.origin is not None or node.type != "Split")
-    smooth = [value.name for value in smooth_ends(rewriting.outputs)]
+    smooth = _smooth_ends(rewriting.outputs)
     fold(rewriting)
     if as_stock:
         stock.rewrite(rewriting)
@@ -70,14 +70,14 @@ def fold(rewriting: Rewriting) -> None:
     rewriting.apply(functools.partial(_fold, rewriting.readers()))
 
 
-def smooth_ends(outputs: Sequence[Value]) -> list[Value]:
+def _smooth_ends(outputs: Sequence[Value]) -> list[str]:
     """The outputs; but for one that picks winners, what it picks from, since rounding can change those."""
-    ends = []
+    names = []
     for value in outputs:
         step = value.maker
         picks = step and (step.spec.type in ("ArgMax", "Threshold") or stock.layer_of(step).sized_by_values)
-        ends += smooth_ends(step.bottoms) if step and picks else [value]
-    return ends
+        names += _smooth_ends(step.bottoms) if step and picks else [value.name]
+    return names
 
 
 def _drop_identities(b: Builder, step: Step) -> Sequence[Value] | None:

@@ -33,6 +33,7 @@ def run(
     options.intra_op_num_threads = threads or thread_count()
     options.enable_cpu_mem_arena = False  # it would keep a second copy of every blob
     options.log_severity_level = 4  # its errors come as exceptions too
+    options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, int8 sums saturate
     held = {name: np.ascontiguousarray(array) for name, array in (external or {}).items()}
     values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, held.values()))
     try:

@@ -216,9 +216,11 @@ class Convolution(Sliding):
         kernel, stride, pad, dilation = self.window(b.rank - 2)
         window = {"kernel_shape": kernel, "strides": stride, "pads": pad * 2, "dilations": dilation}
         _, groups = self.outputs_and_groups(b.bottom_shapes[0][1])
-        params = [b.value(param) for param in inputs[self.count :]]
-        op_type = "ConvTranspose" if self.output_axis else "Conv"
-        return [b.op(op_type, x, *params, group=groups, **window) for x in inputs[: self.count]]
+        xs, arrays = list(map(b.value, inputs[: self.count])), inputs[self.count :]
+        if self.rounds_weights:
+            return [x.op("Conv", *b.int8_params(x, 0, *arrays), group=groups, **window) for x in xs]
+        op_type, params = "ConvTranspose" if self.output_axis else "Conv", list(map(b.value, arrays))
+        return [x.op(op_type, *params, group=groups, **window) for x in xs]
 
 
 @register("Deconvolution")

@@ -97,6 +97,15 @@ class Builder(Protocol):
     def body(self, step: Callable[..., Sequence[Value]], count: int) -> Any:
         """`step` as a subgraph with `count` inputs, for a loop."""
 
+    def rounded(self, x: Value, scale: float, zero_point: int) -> Value:
+        """`x` quantized to unsigned bytes, and dequantized again."""
+
+    def rearranged(self, x: Value, op_type: str, **attributes: Any) -> Value:
+        """An operator that only moves values. If `x` was `rounded`, the result is marked so too."""
+
+    def int8_params(self, x: Value, axis: int, weights: Any, bias: Any = None) -> list[Value]:
+        """A product's rounded parameters, as integers if `x` was `rounded`. `axis` has the outputs."""
+
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
         return self.ops(op_type, 1, *inputs, **attributes)[0]
 

@@ -71,6 +71,7 @@ class InnerProduct(Layer):
     def to_onnx(self, b: Builder, x: Value, *params: np.ndarray) -> Value:
         settings, rank = self.spec.inner_product_param, b.rank
         axis = settings.axis % rank
-        rows = x if (axis, rank) == (1, 2) else x.op("Flatten", axis=axis)
-        y = rows.op("Gemm", *params, transB=int(not settings.transpose))
+        rows = x if (axis, rank) == (1, 2) else b.rearranged(x, "Flatten", axis=axis)
+        stored = b.int8_params(rows, int(settings.transpose), *params) if settings.int8_weights else params
+        y = rows.op("Gemm", *stored, transB=int(not settings.transpose))
         return y if axis == 1 else y.reshape(x.shape(0, axis), settings.num_output)

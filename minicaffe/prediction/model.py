@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from minicaffe.formats.paths import PathLike
 from minicaffe.formats.prototxt import read_net
 from minicaffe.graph import Graph
 from minicaffe.layers.data import preprocessing_of
+from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import TEST, NetState
 from minicaffe.training import nets, preparation
 from minicaffe.training.deploy import deploy_net
@@ -68,6 +70,17 @@ def _deployed(net: Document, recorded: Preprocessing | None) -> tuple[Document, 
     if recorded is None and not graph.inputs:
         recorded = preprocessing_of((node.layer for node in graph.nodes), message.layer[0].top[0])
     return Document(message, net.path), recorded
+
+
+def class_scores(net: Net) -> str | None:
+    """The output that has a score for each class, if there is one. A Softmax is the likeliest."""
+    makers = {top: node for node in net.graph.nodes for top in node.tops if top in net.outputs}
+    shapes = {name: tuple(net.blobs[name].shape) for name in makers}
+    vectors = [
+        name for name, shape in shapes.items() if len(shape) > 1 and math.prod(shape[1:]) == shape[1] > 1
+    ]
+    vectors.sort(key=lambda name: makers[name].type == "Softmax")
+    return vectors[-1] if vectors else None
 
 
 def class_names(labels: PathLike | Sequence[str], count: int) -> Sequence[str]:

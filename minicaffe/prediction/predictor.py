@@ -86,12 +86,8 @@ class Predictor:
                 return None, name, node.spec.detection_output_param.num_classes
             if isinstance(node.layer, YoloOutput):
                 return None, name, node.layer.classes + 1  # they count from 1
-        shapes = {name: tuple(self.net.blobs[name].shape) for name in makers}
-        vectors = [
-            name for name, shape in shapes.items() if len(shape) > 1 and math.prod(shape[1:]) == shape[1] > 1
-        ]
-        vectors.sort(key=lambda name: makers[name].type == "Softmax")
-        return (vectors[-1], None, shapes[vectors[-1]][1]) if vectors else (None, None, 0)
+        scores = models.class_scores(self.net)
+        return scores, None, self.net.blobs[scores].shape[1] if scores else 0
 
     def __call__(self, inputs: Input | Sequence[Input]) -> Prediction:
         return join(self.stream(inputs))

@@ -2,49 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from minicaffe import int8
-from minicaffe.convert import optimize, stock
-from minicaffe.convert.comparing import Arrays
-from minicaffe.convert.draft import Converted, Step, Value
+from minicaffe import log
+from minicaffe.convert.draft import Converted
+from minicaffe.errors import CaffeError
+from minicaffe.formats import prototxt
+from minicaffe.formats.document import Document
+from minicaffe.formats.paths import PathLike
+from minicaffe.formats.weights import SavedLayer
 from minicaffe.net import Net
-from minicaffe.proto.caffe_pb2 import LayerParameter
-from minicaffe.quantization.probe import observe
-from minicaffe.quantization.ranges import Histogram
+from minicaffe.prediction.inputs import Input
+from minicaffe.prediction.model import find
+from minicaffe.proto.caffe_pb2 import TEST
+from minicaffe.quantization import samples as sampling
+from minicaffe.quantization.nets import TOLERANCE, Quantized, check, quantize_all, quantize_net
+from minicaffe.quantization.report import Report, compare
+from minicaffe.training import preparation
+from minicaffe.training.folder import RunFolder
+from minicaffe.training.terminal import say
+
+__all__ = ["Quantized", "Report", "Result", "quantize", "quantize_all", "quantize_net"]
 
 
-def quantize_all(net: Net, batches: Sequence[Arrays]) -> Converted:
-    """A TEST net with every Convolution and InnerProduct in int8. A batch has an array for each input."""
-    rewriting, names = optimize.opened(net)
-    optimize.fold(rewriting)
-    kinds = (*int8.CONVOLUTIONS, "InnerProduct")
-    products = [x for x in rewriting.steps if x.spec.type in kinds and not stock.is_variant(x.spec)]
-    read = {bottom for step in products for bottom in step.bottoms}
-    bounds = dict.fromkeys(read, (0.0, 0.0))
-    for seen in observe(rewriting.steps, read, batches, net.graph.fork):
-        bounds = {
-            x: (min(a, float(seen[x].min())), max(b, float(seen[x].max()))) for x, (a, b) in bounds.items()
-        }
-    histograms = {x: Histogram(*bounds[x]) for x in read}
-    for seen in observe(rewriting.steps, read, batches, net.graph.fork):
-        for x in read:
-            histograms[x].add(seen[x])
-    steps, rounded = [], dict[Value, Value]()
-    for step in rewriting.steps:
-        step.bottoms = [rounded.get(x, x) for x in step.bottoms]
-        steps.append(step)
-        if step in products:
-            is_dense = step.spec.type == "InnerProduct"
-            (step.spec.inner_product_param if is_dense else step.spec.convolution_param).int8_weights = True
-            axis = int(step.spec.inner_product_param.transpose)
-            step.arrays[0] = int8.round_weights(np, step.arrays[0], axis)
-        for x in (x for x in step.tops if x in read):
-            spec = LayerParameter(name=f"{x.name}_int8_{len(steps)}", type="Quantize", bottom=[""], top=[""])
-            spec.quantize_param.scale, spec.quantize_param.zero_point = histograms[x].best_grid()
-            rounded[x] = Value(x.shape, x.batched, x.name, False)
-            steps.append(Step(spec, [x], [rounded[x]]))
-    rewriting.steps = steps
-    return rewriting.finish(names)
+class Result(NamedTuple):
+    model: Converted  # `save(NAME)` writes its two files, and `load()` gives a Net
+    report: Report
+
+
+def quantize(
+    model: PathLike,
+    weights: PathLike | None = None,
+    data: Input | Sequence[Input] | None = None,
+    *,
+    samples: int = 256,
+    test_samples: int = 2000,
+    tolerance: float = TOLERANCE,
+    keep: Collection[str] = (),
+    pretrained: bool = False,
+    **preprocessing: Any,
+) -> Result:
+    """Quantize a training run's folder, or a net with its `weights`, and compare the result with it.
+
+    `data` is whatever `predict` or `test` takes; a run, or a net with data layers, needs none. It is
+    calibrated on `samples` items of that, and compared on up to `test_samples` others. `tolerance` and `keep`
+    are those of `quantize_net`, and `preprocessing` that of `Predictor`.
+    """
+    if samples < 1 or test_samples < 1:
+        raise CaffeError("samples and test_samples must be above 0")
+    flags = {name: value for name, value in preprocessing.items() if value is not None}
+    document, weights, recorded = find(model, weights, flags=flags, pretrained=pretrained)
+    with log.only(logging.WARNING):
+        net = Net(document, TEST, weights=weights)
+    check(net, tolerance, keep)
+    known, declared = recorded or preparation.CAFFE, tuple(net.blobs[net.inputs[0]].shape)[1:]
+    steps = preparation.with_flags(known, declared, **flags)
+    if data is None:
+        pools = sampling.own(_training_nets(Path(model)), net)
+        if flags:
+            message = "the net's own data layers prepare its data, so the flags for that do not apply"
+            raise CaffeError(message, help="leave them out, or give --data")
+    else:
+        with log.only(logging.ERROR):  # `with_flags` has given the same warnings
+            pools = sampling.given(data, net, known, steps, flags)
+    if steps.trained_on != "numbers" and len(declared) == 3:
+        say(f"Images are {steps}.")
+        if not (recorded or flags):
+            say(preparation.ASSUMED)
+
+    items, others = pools.split(samples, test_samples)
+    items.sort(key=lambda item: [x.shape for x in item.inputs.values()])
+    batches = list(sampling.batches(items, net))
+    say(f"Calibrating on {len(items):,} items.")
+    result = quantize_net(net, [batch.inputs for batch in batches], tolerance, keep)
+    report = Report(result.layers, result.kept, result.share, len(items), is_held_out=others is not None)
+    with log.only(logging.WARNING):
+        compare(net, result, batches if others is None else sampling.batches(others, net), report)
+    if steps.trained_on and result.model.weights is not None:
+        result.model.weights.insert(0, SavedLayer(preparation.as_record(steps, declared), []))
+    return Result(result.model, report)
+
+
+def _training_nets(model: Path) -> list[Document]:
+    """The nets whose data layers may feed the model."""
+    if not (run := RunFolder(model)).is_run:
+        return [prototxt.read_net(model)] if model.is_file() else []
+    solver = prototxt.read_solver(run.file("solver.prototxt"))
+    tests = [solver.child("test_net_param", 0)] if solver.message.test_net_param else []
+    return [prototxt.read_net(run.file("net.prototxt")), *tests]

@@ -28,7 +28,7 @@ def observe(
         spec = copy.deepcopy(step.spec)
         for top in step.tops:  # nothing is in place, so that every value has a blob
             names[top] = top.name if spec.type == "Input" else f"{top.name} ({len(names)})"
-        spec.name = spec.name or f"({index})"
+        spec.name = f"{spec.name} ({index})"  # twins have the same name
         spec.bottom[:], spec.top[:] = ([names[x] for x in side] for side in (step.bottoms, step.tops))
         layers.append(SavedLayer(spec, step.arrays))
     with log.only(logging.ERROR):

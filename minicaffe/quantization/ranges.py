@@ -26,15 +26,9 @@ class Grid(NamedTuple):
         scale = float(np.float32(scale if scale > 2 * int8.SMALLEST_STEP else 1))
         return cls(scale, round(-low / scale))
 
-    def nearest(self, x: np.ndarray) -> np.ndarray:
-        rounded: np.ndarray = int8.dequantize(
-            int8.quantize(np, x, *self), np.float32(self.scale), self.zero_point
-        )
-        return rounded
-
 
 class Histogram:
-    """Of values between two known bounds."""
+    """Of values between two bounds. One beyond them counts as if it lay on the bound."""
 
     def __init__(self, low: float, high: float) -> None:
         self.low, self.high = min(low, 0.0), max(high, 0.0)
@@ -55,7 +49,7 @@ class Histogram:
         centres, counts = self.low + (filled + 0.5) * self.width, self.counts[filled]
 
         def error(low: float, high: float) -> float:
-            return float((np.square(Grid.over(low, high).nearest(centres) - centres) * counts).sum())
+            return float((np.square(int8.nearest(centres, *Grid.over(low, high)) - centres) * counts).sum())
 
         low, high = self.low, self.high
         for _ in range(2 if low and high else 1):  # each end in turn

@@ -180,8 +180,11 @@ def as_record(steps: Preprocessing, declared: Shape) -> LayerParameter:
     layer = LayerParameter(name="minicaffe_preprocessing", type="Feed")
     layer.feed_param.shape.add(dim=steps.shape or (*declared[:1], *(steps.size or declared[1:])))
     layer.feed_param.class_name.extend(steps.classes)
-    write_steps(steps, layer)
-    layer.transform_param.rgb = steps.order == "RGB"
+    write_steps(steps, layer, steps.trained_on == "pixels")
+    if steps.trained_on == "pixels" and (steps.order or steps.channels == 1):
+        layer.transform_param.rgb = steps.order == "RGB"
+    else:  # as with the arrays that it was trained on, the order of channels is unknown
+        layer.feed_param.source = "arrays.npz"
     return layer
 
 

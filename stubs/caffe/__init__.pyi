@@ -23,6 +23,7 @@ from minicaffe.net_spec import NetSpec as NetSpec
 from minicaffe.net_spec import params as params
 from minicaffe.net_spec import to_proto as to_proto
 from minicaffe.prediction import predict as predict
+from minicaffe.quantization import quantize as quantize
 from minicaffe.ranks import NCCL as NCCL
 from minicaffe.ranks import has_nccl as has_nccl
 from minicaffe.ranks import set_multiprocess as set_multiprocess

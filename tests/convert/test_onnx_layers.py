@@ -31,6 +31,9 @@ def cases(kind, field, *settings, **options):
 CASES = [
     *map(case, ["Sigmoid", "TanH", "AbsVal", "BNLL", "ReLU", "ReLU6", "PReLU", "Softmax", "Dropout"]),
     *map(case, ["Flatten", "BatchNorm", "Scale", "Bias"]),
+    *cases("Quantize", "quantize", "scale: 0.015625 zero_point: 100"),
+    *cases("Convolution", "convolution", "num_output: 6 kernel_size: 3 int8_weights: true"),
+    *cases("InnerProduct", "inner_product", "num_output: 6 transpose: true int8_weights: true"),
     *cases("Convolution", "convolution", "num_output: 6 kernel_size: 3 stride: 2 pad: 1 group: 2"),
     *cases(
         "Convolution",

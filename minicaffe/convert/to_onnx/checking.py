@@ -10,17 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minicaffe import int8
 from minicaffe.backends.ops import Shape
 from minicaffe.convert.comparing import TOLERANCE, Arrays, difference, fill, forward, sample
 from minicaffe.convert.runtime import run
 from minicaffe.convert.to_onnx.builder import describe
 from minicaffe.convert.to_onnx.model import Exported
 from minicaffe.errors import CaffeError, quoted, shape_text
+from minicaffe.formats.weights import int8_axis
 from minicaffe.graph import Graph, Node
 from minicaffe.layers.base import Family
+from minicaffe.layers.quantize import grid_of
 from minicaffe.net import Net
 
 HALF_TOLERANCE = 0.05
+INT8_TOLERANCE = 0.01  # the model has each bias in whole units of its integer sum
 
 
 class Agreement(NamedTuple):
@@ -82,7 +86,8 @@ def _by_layer(net: Net, exported: Exported, values: Arrays) -> float:
                 functools.partial(_usual_sizes, net, node, bottoms),
             )
             for top, found in tops.items():
-                worst = max(worst, _check(net.graph, node, top, found, wanted[top], sizes))
+                right = _rounded(node, bottoms, wanted[top], found)
+                worst = max(worst, _check(net.graph, node, top, found, right, sizes))
         blobs |= tops
     return worst
 
@@ -91,6 +96,18 @@ def _run_layer(net: Net, node: Node, bottoms: Arrays) -> Arrays:
     fill(net, bottoms)
     net.forward_range(node.index, node.index)
     return {top: net.blobs[top].data.copy() for top in node.tops}
+
+
+def _rounded(node: Node, bottoms: Arrays, wanted: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """A top as the model should round it. A value halfway between two steps may go to either."""
+    if node.type == "Quantize":
+        exact, (scale, zero_point) = bottoms[node.bottoms[0]], grid_of(node.layer, "quantize_param")
+    elif node.spec.HasField("onnx_rounding"):
+        exact, (scale, zero_point) = wanted, grid_of(node.layer, "onnx_rounding")
+    else:
+        return wanted
+    below, above = (int8.nearest(exact + side * scale / 100, scale, zero_point) for side in (-1, 1))
+    return found.clip(below, above) if found.shape == exact.shape else below
 
 
 def _usual_sizes(net: Net, node: Node, bottoms: Arrays) -> dict[str, float]:
@@ -127,7 +144,7 @@ def _check(
     error = difference(found, wanted)
     if TOLERANCE <= error < math.inf and (size := sizes().get(top)):
         error = min(error, _size(found - wanted) / size or error)
-    if error < TOLERANCE:
+    if error < (TOLERANCE if int8_axis(node.spec) is None else INT8_TOLERANCE):
         return error
     fault = f"differs by {error:.3g}"
     if found.shape != wanted.shape:

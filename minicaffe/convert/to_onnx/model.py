@@ -13,7 +13,9 @@ from minicaffe.convert.to_onnx.builder import OPSET, GraphBuilder, describe
 from minicaffe.convert.to_onnx.sizes import Sizes
 from minicaffe.convert.to_onnx.storing import attach
 from minicaffe.errors import CaffeError
+from minicaffe.layers.base import as_list
 from minicaffe.layers.exporting import Value
+from minicaffe.layers.quantize import grid_of
 from minicaffe.net import Net
 
 
@@ -43,10 +45,12 @@ def build(net: Net, sizes: Sizes) -> Exported:
             b.scope, b.bottom_shapes = node.name, node.bottom_shapes
             inputs = [blobs[name] for name in node.bottoms] + [param.data for param in layer.blobs]
             try:
-                made = node.layer.to_onnx(b, *inputs)
+                made = as_list(node.layer.to_onnx(b, *inputs))
+                if node.spec.HasField("onnx_rounding"):
+                    made = [b.rounded(top, *grid_of(node.layer, "onnx_rounding")) for top in made]
             except CaffeError as error:
                 raise graph.blame(node, error) from None
-            blobs |= zip(node.tops, [made] if isinstance(made, Value) else made)
+            blobs |= zip(node.tops, made)
         tops.append([blobs[name].name for name in node.tops])
 
     # A blob's last value takes its name, unless an input has that already.
