@@ -4,12 +4,12 @@ import errno
 import signal
 from pathlib import Path
 
-import numba
 import pytest
-from numba.core import event
 
-from minicaffe.backends.cpu.runtime import kernel_cache
+from minicaffe.backends.cpu.runtime import codegen, kernel_cache, machine_code
 from minicaffe.backends.cpu.runtime.compiler import kernel
+
+compiled = []
 
 
 def double(x):
@@ -18,14 +18,19 @@ def double(x):
 
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path):
+    def compile_kernel(*arguments, real=codegen.compile_kernel):
+        compiled.append(arguments)
+        return real(*arguments)
+
     monkeypatch.setattr(kernel_cache, "folders", lambda: [tmp_path / "cache"])
+    monkeypatch.setattr(codegen, "compile_kernel", compile_kernel)
 
 
 def is_loaded(value=21):
     """Whether a new process would find the kernel. Either way its answer must be right."""
-    compiled = kernel(double)
-    assert compiled(value) == 2 * value
-    return bool(compiled.stats.cache_hits)
+    compiled.clear()
+    assert kernel(double)(value) == 2 * value
+    return not compiled
 
 
 def flipped(content):
@@ -72,23 +77,28 @@ def test_a_full_disk_leaves_nothing_behind(monkeypatch):
 
 def test_unlike_processors_share_no_kernel(monkeypatch):
     assert [is_loaded(), is_loaded()] == [False, True]
-    codegen = numba.core.registry.cpu_target.target_context.codegen()
-    triple, name, features = codegen.magic_tuple()
-    monkeypatch.setattr(type(codegen), "magic_tuple", lambda _: (triple, name, features + ",+other"))
+    name, features = machine_code.processor()
+    monkeypatch.setattr(machine_code, "processor", lambda: (name, f"{features},{features}"))
     assert not is_loaded()
 
 
-def test_ctrl_c_while_compiling_arrives_once_the_kernel_is_whole():
-    class Interrupter(event.Listener):
-        def on_start(self, _):
-            signal.raise_signal(signal.SIGINT)
+def test_kernels_of_one_factory_are_told_apart_by_its_values():
+    def multiplier(factor):
+        return kernel(lambda x: factor * x)
 
-        def on_end(self, _):
-            pass
+    assert [multiplier(factor)(7) for factor in (2, 3, 2)] == [14, 21, 14]
+    assert len(list(Path("cache").iterdir())) == 2
 
+
+def test_ctrl_c_while_compiling_arrives_once_the_kernel_is_whole(monkeypatch):
+    def interrupted(*arguments, real=codegen.compile_kernel):
+        signal.raise_signal(signal.SIGINT)
+        return real(*arguments)
+
+    monkeypatch.setattr(codegen, "compile_kernel", interrupted)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with event.install_listener("numba:compile", Interrupter()), pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):
             kernel(double)(21)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:

@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.polynomial import polynomial
 
-from minicaffe.backends.cpu.runtime.compiler import subroutine
+from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, subroutine, types
 from minicaffe.backends.cpu.runtime.simd import INT64, Emitter, emit_rectify, emitted
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision

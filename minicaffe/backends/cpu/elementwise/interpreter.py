@@ -9,9 +9,8 @@ import math
 from typing import Any
 
 from llvmlite import ir
-from numba.extending import intrinsic
 
-from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
+from minicaffe.backends.cpu.runtime.compiler import inlined, intrinsic, kernel, subroutine
 from minicaffe.backends.cpu.runtime.simd import (
     INT32,
     LANES,

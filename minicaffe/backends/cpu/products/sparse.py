@@ -10,13 +10,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from minicaffe.backends.cpu.products.tile import emit_finish
 from minicaffe.backends.cpu.runtime import memory, threads
-from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
+from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, subroutine, types
 from minicaffe.backends.cpu.runtime.simd import (
     INT64,
     LANES,

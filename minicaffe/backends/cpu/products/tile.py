@@ -5,10 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, types
 from minicaffe.backends.cpu.runtime.simd import INT64, LANES, Emitter, emit_rectify, emitted
 
 ROWS = 6  # with two registers a row and three for the factors, this fills AVX2's sixteen

@@ -1,7 +1,6 @@
 """Compiled kernels on disk. Whatever is wrong with a file or a folder costs a recompile, and nothing more.
 
-Numba's own cache trusts its files, and overlooks changes to the functions that a kernel calls. Here a file
-starts with a checksum, and its name stands for the sources, the compiler, the processor and the arguments.
+A file starts with a checksum. Its name stands for the sources, the compiler, the processor and the arguments.
 """
 
 from __future__ import annotations
@@ -9,19 +8,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import os
-import pickle
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import llvmlite
-import numba
-from numba.core import caching, compiler, serialize
+from llvmlite import binding
 
-from minicaffe.backends.cpu.runtime import sources
-from minicaffe.log import HEADLINE, logger
+from minicaffe.backends.cpu.runtime import machine_code
+from minicaffe.backends.cpu.runtime.machine_code import ObjectCode
 from minicaffe.version import VERSION
 
 CHECKSUM = hashlib.sha256().digest_size
@@ -30,64 +27,57 @@ CHECKSUM = hashlib.sha256().digest_size
 @functools.cache
 def folders() -> list[Path]:
     """The user's cache, and then the package's own, for those who have no home that they can write in."""
-    here = Path(__file__).parents[1]
-    home = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    home = (
+        os.environ.get("NUMBA_CACHE_DIR")
+        or os.environ.get("XDG_CACHE_HOME")
+        or os.path.expanduser("~/.cache")
+    )
     places = [] if home.startswith("~") else [Path(home, "minicaffe").absolute()]
-    return [place / VERSION for place in (*places, here / "__pycache__")]
+    return [place / VERSION for place in (*places, Path(__file__).parents[1] / "__pycache__")]
 
 
 @functools.cache
-def _announce() -> None:
-    text = "Compiling kernels for this processor. Later runs will find them in %s"
-    logger.info(text, folders()[0], extra=HEADLINE)
+def _tools() -> tuple[object, ...]:
+    numba: Any = importlib.util.find_spec("numba")
+    version = Path(numba.origin).with_name("_version.py")  # read, since importing it would import Numba
+    return (
+        sys.version,
+        binding.get_process_triple(),
+        llvmlite.__version__,
+        version.read_bytes() if version.is_file() else None,
+        os.environ.get("NUMBA_BOUNDSCHECK"),
+    )
 
 
-class KernelCache(caching.NullCache):
-    """What a Numba dispatcher asks before it compiles `function`, and tells afterwards."""
+def symbol_for(name: str, key: object) -> str:
+    """The name of a kernel's file and wrapper. The `repr` of `key` stands for its sources and arguments."""
+    text = repr((key, machine_code.processor(), _tools()))
+    return f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.module, self.name = function.__module__, function.__qualname__
-        self.sources = sources.digest(self.module)  # now, as the files may change while the process runs
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        name = self._file_name(signature, context.codegen())
-        for folder in folders():
-            with contextlib.suppress(OSError):
-                content = (folder / name).read_bytes()
-                if content[:CHECKSUM] == _checksum(name, content[CHECKSUM:]):
-                    return compiler.CompileResult._rebuild(context, *pickle.loads(content[CHECKSUM:]))
-        _announce()
-        return None
+def read(symbol: str) -> ObjectCode | None:
+    for folder in folders():
+        with contextlib.suppress(OSError):
+            content = (folder / f"{symbol}.kernel").read_bytes()
+            if content[:CHECKSUM] == _checksum(symbol, content[CHECKSUM:]):
+                imports, _, code = content[CHECKSUM:].partition(b"\n")
+                return ObjectCode(symbol, imports.decode().split(), code)
+    return None
 
-    def save_overload(self, signature: Any, result: Any) -> None:
-        if result.library.has_dynamic_globals:  # addresses that hold only in this process
+
+def write(code: ObjectCode) -> None:
+    payload = " ".join(code.imports).encode() + b"\n" + code.content
+    for folder in folders():
+        partial = folder / f".{os.urandom(8).hex()}.part"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(_checksum(code.symbol, payload) + payload)
+            partial.replace(folder / f"{code.symbol}.kernel")
             return
-        name, payload = self._file_name(signature, result.codegen), serialize.dumps(result._reduce())
-        for folder in folders():
-            partial = folder / f".{os.urandom(8).hex()}.part"
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                partial.write_bytes(_checksum(name, payload) + payload)
-                partial.replace(folder / name)
-                return
-            except OSError:
-                with contextlib.suppress(OSError):
-                    partial.unlink()
-
-    def _file_name(self, signature: Any, codegen: Any) -> str:
-        tools = (
-            sys.version,
-            numba.__version__,
-            llvmlite.__version__,
-            numba.config.OPT,
-            numba.config.BOUNDSCHECK,
-        )
-        key = repr(
-            (self.module, self.sources, signature, codegen.magic_tuple(), tools)
-        )  # which has the processor's features
-        return f"{self.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.nbc"
+        except OSError:
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
 
-def _checksum(name: str, payload: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + payload).digest()
+def _checksum(symbol: str, payload: bytes) -> bytes:
+    return hashlib.sha256(symbol.encode() + payload).digest()

@@ -13,14 +13,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
-from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from minicaffe.backends import rules
+from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, types, with_numba
+from minicaffe.backends.cpu.runtime.deferred import extending
+from minicaffe.backends.cpu.runtime.machine_code import features
 
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_FEATURES = features()
 LANES = 32 if "+avx512f" in _FEATURES else 16
 LARGE_CACHE = "+avxvnni" in _FEATURES  # which came with first-level caches of 48 KB, up from 32
 ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -28,17 +27,31 @@ ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 
 
-class Vector(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+@with_numba
+def _vector_class() -> Any:
+    class VectorType(types.Type):
+        def __init__(self, dtype: Any) -> None:
+            self.dtype = dtype
+            super().__init__(f"Vector({dtype})")
+
+    @extending.register_model(VectorType)
+    class Model(extending.models.PrimitiveModel):
+        def __init__(self, manager: Any, vector: VectorType) -> None:
+            element = (
+                ir.IntType(1) if vector.dtype == types.boolean else manager[vector.dtype].get_value_type()
+            )
+            super().__init__(manager, vector, ir.VectorType(element, LANES))
+
+    return VectorType
 
 
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
-        element = ir.IntType(1) if vector.dtype == types.boolean else manager[vector.dtype].get_value_type()
-        super().__init__(manager, vector, ir.VectorType(element, LANES))
+def Vector(dtype: Any) -> Any:
+    """Numba's type for LANES values of `dtype`."""
+    return _vector_class()(dtype)
+
+
+def is_vector(kind: Any) -> bool:
+    return isinstance(kind, _vector_class())
 
 
 class Emitter:
@@ -60,7 +73,7 @@ class Emitter:
         return value if index is None else self.builder.gep(value, [index])
 
     def vector(self, argument: int, dtype: Any) -> Any:
-        if isinstance(self.signature.args[argument], Vector):
+        if is_vector(self.signature.args[argument]):
             return self.values[argument]
         return self.splat(self.cast(argument, dtype))
 
@@ -139,14 +152,14 @@ def emitted(result: Any, arguments: tuple[Any, ...], emit: Callable[[Emitter], A
     return result(*arguments), lambda *call: emit(Emitter(*call))
 
 
-def _float_vector(*operands: Any) -> Vector | None:
-    return next((x for x in operands if isinstance(x, Vector) and x.dtype != types.boolean), None)
+def _float_vector(*operands: Any) -> Any:
+    return next((x for x in operands if is_vector(x) and x.dtype != types.boolean), None)
 
 
 def _define(function: Any, emit: Callable[..., Any], arity: int = 2, compares: bool = False) -> None:
     """Teach Numba `function` for vectors, and for a vector with a scalar."""
 
-    def result(*operands: Any) -> Vector | None:
+    def result(*operands: Any) -> Any:
         vector = _float_vector(*operands)
         return Vector(types.boolean) if vector and compares else vector
 
@@ -155,13 +168,14 @@ def _define(function: Any, emit: Callable[..., Any], arity: int = 2, compares: b
         vector: Any = _float_vector(*signature.args)
         return emit(e, *(e.vector(i, vector.dtype) for i in range(arity)))
 
+    vectors = _vector_class()
     if arity == 1:
-        type_callable(function)(lambda context: lambda x: result(x))
-        lower_builtin(function, Vector)(lower)
+        extending.type_callable(function)(lambda context: lambda x: result(x))
+        extending.lower_builtin(function, vectors)(lower)
         return
-    type_callable(function)(lambda context: lambda x, y: result(x, y))
-    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
-        lower_builtin(function, *operands)(lower)
+    extending.type_callable(function)(lambda context: lambda x, y: result(x, y))
+    for operands in ((vectors, vectors), (vectors, types.Number), (types.Number, vectors)):
+        extending.lower_builtin(function, *operands)(lower)
 
 
 def _sign(e: Emitter, x: Any) -> Any:
@@ -169,16 +183,18 @@ def _sign(e: Emitter, x: Any) -> Any:
     return e.builder.select(e.builder.fcmp_ordered("==", x, zero), zero, e.math("copysign", one, x))
 
 
-for _operator in (operator.add, operator.iadd):
-    _define(_operator, lambda e, x, y: e.builder.fadd(x, y, flags=["contract"]))
-_define(operator.sub, lambda e, x, y: e.builder.fsub(x, y, flags=["contract"]))
-_define(operator.mul, lambda e, x, y: e.builder.fmul(x, y, flags=["contract"]))
-_define(operator.truediv, lambda e, x, y: e.builder.fdiv(x, y))
-_define(operator.pow, lambda e, x, y: e.math("pow", x, y))
-_define(operator.gt, lambda e, x, y: e.builder.fcmp_ordered(">", x, y), compares=True)
-_define(operator.eq, lambda e, x, y: e.builder.fcmp_ordered("==", x, y), compares=True)
-_define(rules.sqrt, lambda e, x: e.math("sqrt", x), arity=1)
-_define(rules.sign, _sign, arity=1)
+@with_numba
+def _define_operators() -> None:
+    for adding in (operator.add, operator.iadd):
+        _define(adding, lambda e, x, y: e.builder.fadd(x, y, flags=["contract"]))
+    _define(operator.sub, lambda e, x, y: e.builder.fsub(x, y, flags=["contract"]))
+    _define(operator.mul, lambda e, x, y: e.builder.fmul(x, y, flags=["contract"]))
+    _define(operator.truediv, lambda e, x, y: e.builder.fdiv(x, y))
+    _define(operator.pow, lambda e, x, y: e.math("pow", x, y))
+    _define(operator.gt, lambda e, x, y: e.builder.fcmp_ordered(">", x, y), compares=True)
+    _define(operator.eq, lambda e, x, y: e.builder.fcmp_ordered("==", x, y), compares=True)
+    _define(rules.sqrt, lambda e, x: e.math("sqrt", x), arity=1)
+    _define(rules.sign, _sign, arity=1)
 
 
 @intrinsic

@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from minicaffe.backends.cpu.runtime import memory, recording, threads
-from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
+from minicaffe.backends.cpu.runtime.compiler import intrinsic, kernel, subroutine, types
 from minicaffe.backends.cpu.runtime.simd import INT32, INT64, LANES, Emitter, at, emitted, load, store, table
 from minicaffe.backends.cpu.runtime.tasks import claim
 from minicaffe.backends.ops import Shape

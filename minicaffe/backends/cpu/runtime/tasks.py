@@ -8,17 +8,13 @@ the others' runs. The caller's loop ends when all have finished.
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
-from numba.core.imputils import RefType, iternext_impl
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from llvmlite import ir
 
-from minicaffe.backends.cpu.runtime.compiler import kernel
+from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, types, with_numba
+from minicaffe.backends.cpu.runtime.deferred import extending, imputils
+from minicaffe.backends.cpu.runtime.machine_code import YIELD
 from minicaffe.backends.cpu.runtime.simd import INT32, INT64, ON_X86, Emitter, at, emitted
 
 # A pool is a table with a row of LINE integers for the job, and then one for each thread: its queue.
@@ -32,19 +28,16 @@ HEADER = 3  # of a call that is written down: its length, its function and its t
 SPINS = 30_000  # about a millisecond
 FLUSH_DENORMALS = 0x8040  # which Intel's processors compute a hundred times more slowly
 
-_FIELDS = types.CPointer(types.int64)
 _ENTRY = ir.FunctionType(ir.VoidType(), [INT64, INT64])
-
-if sys.platform == "win32":
-    _YIELD = "SwitchToThread"
-    binding.add_symbol(_YIELD, ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value)
-else:
-    _YIELD = "sched_yield"
 
 
 @intrinsic
 def _fields(_: Any, address: Any) -> Any:
-    return emitted(_FIELDS, (address,), lambda e: e.builder.inttoptr(e.integer(0), INT64.as_pointer()))
+    return emitted(
+        types.CPointer(types.int64),
+        (address,),
+        lambda e: e.builder.inttoptr(e.integer(0), INT64.as_pointer()),
+    )
 
 
 @intrinsic
@@ -66,7 +59,7 @@ def _poll(_: Any, row: Any, field: Any, spins: Any) -> Any:
             e.call("llvm.x86.sse2.pause", ir.VoidType())
         is_due = e.builder.icmp_signed("==", e.builder.srem(e.integer(2), INT64(2048)), INT64(2047))
         with e.builder.if_then(is_due):
-            e.call(_YIELD, INT32)
+            e.call(YIELD, INT32)
         return e.builder.load_atomic(e.pointer(0, e.integer(1)), "seq_cst", 8)
 
     return emitted(types.int64, (row, field, spins), emit)
@@ -174,15 +167,27 @@ def _entry_point(e: Emitter) -> tuple[Any, Any, Any]:
     return e.builder.ptrtoint(entry, INT64), e.builder.ptrtoint(packed, INT64), INT64(words)
 
 
-class _Claims(types.SimpleIteratorType):
-    def __init__(self) -> None:
-        super().__init__("Claims", types.int64)
+@with_numba
+def _claims_type() -> Any:
+    """Numba's type for what `claim` gives: an iterator, whose value is the queue."""
 
+    class Claims(types.SimpleIteratorType):
+        def __init__(self) -> None:
+            super().__init__("Claims", types.int64)
 
-@register_model(_Claims)
-class _ClaimsModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, claims: _Claims) -> None:
-        super().__init__(manager, claims, INT64)
+    @extending.register_model(Claims)
+    class Model(extending.models.PrimitiveModel):
+        def __init__(self, manager: Any, claims: Claims) -> None:
+            super().__init__(manager, claims, INT64)
+
+    @extending.lower_builtin("iternext", Claims)
+    @imputils.iternext_impl(imputils.RefType.UNTRACKED)
+    def next_claim(context: Any, builder: Any, signature: Any, values: Any, result: Any) -> None:
+        task = context.compile_internal(builder, _next, types.int64(types.int64), values)
+        result.set_valid(builder.icmp_signed(">=", task, INT64(0)))
+        result.yield_(task)
+
+    return Claims()
 
 
 @intrinsic
@@ -194,15 +199,7 @@ def claim(_: Any, queue: Any) -> Any:
         e.context.compile_internal(e.builder, _begin, signature, [e.values[0], *_entry_point(e)])
         return e.values[0]
 
-    return emitted(_Claims(), (queue,), emit)
-
-
-@lower_builtin("iternext", _Claims)
-@iternext_impl(RefType.UNTRACKED)
-def _next_claim(context: Any, builder: Any, signature: Any, values: Any, result: Any) -> None:
-    task = context.compile_internal(builder, _next, types.int64(types.int64), values)
-    result.set_valid(builder.icmp_signed(">=", task, INT64(0)))
-    result.yield_(task)
+    return emitted(_claims_type(), (queue,), emit)
 
 
 @intrinsic

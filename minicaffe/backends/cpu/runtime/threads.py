@@ -31,7 +31,7 @@ class ThreadPool:
         self.queue: int = self.table[1].ctypes.data
         self.asleep: list[threading.Lock] = []
         for row in self.table[2:]:
-            serve.compile("(int64,)")  # here, since a fork while a worker compiled would leave Numba locked
+            serve.load(self.queue)  # here, since a fork while a worker compiled would leave Numba locked
             threading.Thread(
                 target=self._work, args=(row.ctypes.data,), daemon=True, name="minicaffe"
             ).start()
