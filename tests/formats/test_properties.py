@@ -27,6 +27,8 @@ def messages(draw, descriptor):
             values = messages(field.message_type)
         elif field.enum_type:
             values = st.sampled_from([value.number for value in field.enum_type.values])
+        elif field.type == field.TYPE_BYTES:
+            values = st.binary()
         else:
             values = {
                 field.CPPTYPE_STRING: st.text(),
