@@ -12,8 +12,9 @@ from onnx import helper
 from minicaffe.convert import windows
 from minicaffe.convert.builder import RANDOM, Learned
 from minicaffe.convert.draft import Value
-from minicaffe.convert.from_onnx.arithmetic import add, multiply, summed
+from minicaffe.convert.from_onnx.arithmetic import add, multiply
 from minicaffe.convert.from_onnx.call import Call, Tensor, operator
+from minicaffe.convert.from_onnx.reductions import summed
 
 
 def _window(call: Call, kernel: Sequence[int]) -> tuple[list[int], list[int], list[int]]:

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from minicaffe.backends.ops import Shape
 from minicaffe.convert.builder import FROZEN
 from minicaffe.convert.draft import Converted, Draft, Step, Value
-from minicaffe.convert.from_onnx import arithmetic, layers, tensors  # noqa: F401 (they register the operators)
+from minicaffe.convert.from_onnx import arithmetic, layers, reductions, tensors  # noqa: F401 (they register)
 from minicaffe.convert.from_onnx.call import OPERATORS, Call, Operand, Scope, Tensor
 from minicaffe.convert.stock import listed
 from minicaffe.errors import CaffeError, printable, quoted
