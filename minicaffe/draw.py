@@ -192,6 +192,7 @@ def draw_net(
     phase: int | None = None,
     display_lrm: bool = False,
 ) -> bytes:
+    """The net's picture in the format `ext`. `rankdir` is LR, RL, TB or BT."""
     return render(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm), ext)
 
 
@@ -202,4 +203,5 @@ def draw_net_to_file(
     phase: int | None = None,
     display_lrm: bool = False,
 ) -> None:
+    """Write the net's picture, in the format that the file's suffix names."""
     save(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm), filename)

@@ -14,20 +14,24 @@ _place = _Place()
 
 
 def solver_count() -> int:
+    """How many solvers share the training records."""
     return _place.count
 
 
 def solver_rank() -> int:
+    """Which of them this thread is, from 0."""
     return _place.rank
 
 
 def set_solver_count(count: int) -> None:
+    """Have new TRAIN data layers give one in `count` of their items."""
     if count < 1:
         raise CaffeError(f"the solver count must be at least 1, got {count}")
     _place.count = count
 
 
 def set_solver_rank(rank: int) -> None:
+    """Have new TRAIN data layers give the items whose index, modulo the solver count, is `rank`."""
     if rank < 0:
         raise CaffeError(f"the solver rank must not be negative, got {rank}")
     _place.rank = rank
@@ -42,6 +46,7 @@ def set_multiprocess(enabled: bool) -> None:
 
 
 def has_nccl() -> bool:
+    """Always false: one process drives all its GPUs."""
     return False
 
 

@@ -24,8 +24,10 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with: { python-version: "3.11", cache: pip }
-      - run: pip install -e '.[test,lint]'
-      - run: ruff check . && mypy && lint-imports
+      - run: pip install -e '.[test,lint,docs]'
+      - run: ruff check . && mypy && lint-imports && mkdocs build
+      - uses: actions/upload-artifact@v5
+        with: { name: site, path: build/site/ }
 
   test:
     strategy:

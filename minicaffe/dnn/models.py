@@ -116,6 +116,8 @@ def _pixels(frame: Any) -> np.ndarray:
 
 
 class ClassificationModel(Model):
+    """Gives a picture's best class."""
+
     _applies_softmax = False
 
     def setEnableSoftmaxPostProcessing(self, enable: bool) -> Self:
@@ -134,6 +136,8 @@ class ClassificationModel(Model):
 
 
 class SegmentationModel(Model):
+    """Gives the class of each pixel."""
+
     @raises_opencv_errors
     def segment(self, frame: Any, mask: Any = None) -> np.ndarray:
         """Each pixel's class, at the size of the net's first output. They are bytes, if 256 classes allow."""
@@ -144,6 +148,8 @@ class SegmentationModel(Model):
 
 
 class KeypointsModel(Model):
+    """Gives the places of a picture's key points."""
+
     @raises_opencv_errors
     def estimate(self, frame: Any, thresh: float = 0.5) -> Any:
         """Each point's x and y in the frame, or -1 and -1. Of heat maps, the last is the background's."""
@@ -162,6 +168,8 @@ class KeypointsModel(Model):
 
 
 class DetectionModel(Model):
+    """Gives the boxes of a net that ends in DetectionOutput."""
+
     _nms_across_classes = False
 
     def setNmsAcrossClasses(self, value: bool) -> Self:

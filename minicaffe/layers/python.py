@@ -54,6 +54,7 @@ class Layer:
         """Size the tops. Called after `setup`, before every `forward`, and by `net.reshape()`."""
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Write the data of the tops."""
         raise CaffeError(f"class {self.__class__.__name__} has no forward method")
 
     def backward(self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]) -> None:

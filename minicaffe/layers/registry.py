@@ -129,4 +129,5 @@ def described_class(spec: LayerParameter) -> type[Layer]:
 
 
 def layer_type_list() -> list[str]:
+    """The names of all layer types, sorted, with the forks' and those that plug-ins added."""
     return sorted({*_classes, *_variants})
