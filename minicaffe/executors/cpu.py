@@ -21,8 +21,9 @@ from minicaffe.backends.cpu.runtime.recording import Tape, using
 from minicaffe.backends.cpu.runtime.strided import clear, copy
 from minicaffe.backends.ops import Array, Cache, Ops
 from minicaffe.executors.base import Executable, Executor, Transaction
+from minicaffe.executors.cpu_interpreter import CpuInterpreter
 from minicaffe.program import passes
-from minicaffe.program.interpreter import CONVOLUTIONS, Arrays, Interpreter
+from minicaffe.program.interpreter import CONVOLUTIONS, Arrays
 from minicaffe.program.ir import WRITES, Address, Program, Value
 from minicaffe.synced_array import UNSTABLE
 
@@ -78,7 +79,7 @@ class CpuExecutor(Executor):
 
     def evaluate(self, program: Program, arrays: Arrays) -> Arrays:
         self.make_room(program)
-        return using(memory.pool, None, Interpreter(self.ops).run, program, arrays)
+        return using(memory.pool, None, CpuInterpreter(self.ops).run, program, arrays)
 
     def make_room(self, program: Program) -> None:
         """For a run that takes its memory from the pool."""
@@ -103,7 +104,7 @@ class CpuExecutor(Executor):
         if missing := [value for value in program.outputs if value not in arrays]:
             rest = self.optimize(passes.eliminate_dead_code(program.ops, missing, arrays))
             inputs = {value: params[value.address] for value in rest.inputs if value.address}
-            arrays = using(memory.lasting, None, Interpreter(self.ops).run, rest, arrays | inputs)
+            arrays = using(memory.lasting, None, CpuInterpreter(self.ops).run, rest, arrays | inputs)
             self._prepared.update((value, arrays[value]) for value in missing)
         return arrays
 
@@ -125,7 +126,7 @@ class CpuExecutable(Executable):
         caches: Mapping[Value, Cache],
     ) -> None:
         super().__init__(program, copied, pinned)
-        self._executor, self._interpreter = executor, Interpreter(executor.ops, caches)
+        self._executor, self._interpreter = executor, CpuInterpreter(executor.ops, caches)
         self._lifetimes: arena.Lifetimes | None = None
         self._placement: arena.Placement | None = None
         self.tape: Tape | None = None
@@ -226,7 +227,7 @@ class CpuTransaction(Transaction):
 
     def __init__(self, ops: Ops, program: Program) -> None:
         super().__init__(program)
-        self._interpreter = Interpreter(ops)
+        self._interpreter = CpuInterpreter(ops)
         self._tape: Tape | None = None
         self._pending = np.ones(1, ops.dtype)  # the tape's last kernel clears it
         self._arrays: Arrays = {}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from minicaffe.backends.cpu.runtime import codegen, kernel_cache, machine_code
+from minicaffe.backends.cpu.runtime import codegen, compiler, kernel_cache, machine_code
 from minicaffe.backends.cpu.runtime.compiler import kernel
 
 compiled = []
@@ -24,11 +24,13 @@ def own_cache(monkeypatch, tmp_path):
 
     monkeypatch.setattr(kernel_cache, "folders", lambda: [tmp_path / "cache"])
     monkeypatch.setattr(codegen, "compile_kernel", compile_kernel)
+    monkeypatch.setattr(compiler, "_addresses", {})
 
 
 def is_loaded(value=21):
     """Whether a new process would find the kernel. Either way its answer must be right."""
     compiled.clear()
+    compiler._addresses.clear()
     assert kernel(double)(value) == 2 * value
     return not compiled
 

@@ -121,11 +121,18 @@ def _optimize(module: Any, machine: Any) -> None:
 
 
 @global_compiler_lock
+def catch_up() -> None:
+    """Tell Numba of all that has been declared."""
+    deferred.catch_up()
+    _context().refresh()
+    _context().typing_context.refresh()
+
+
+@global_compiler_lock
 def compile_kernel(
     function: Callable[..., Any], signature: TupleKind, symbol: str
 ) -> machine_code.ObjectCode:
-    deferred.catch_up()
-    registry.cpu_target.typing_context.refresh()
+    catch_up()
     lowered = _lowered(function, tuple(map(_numba_type, signature.items)))
     library = _context().codegen().create_library(symbol)
     outside = library.create_ir_module(symbol)

@@ -6,21 +6,27 @@ and `cgutils` from here, and use the last two only inside functions.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import os
-import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from minicaffe.backends.cpu.runtime import kernel_cache, machine_code, signatures, sources
 from minicaffe.backends.cpu.runtime.deferred import cgutils, types, with_numba
 from minicaffe.backends.cpu.runtime.machine_code import ObjectCode
+from minicaffe.backends.cpu.runtime.variants import Variant, interrupt_deferred, load_codegen
 from minicaffe.log import HEADLINE, logger
 
 __all__ = ["cgutils", "inlined", "intrinsic", "kernel", "subroutine", "types", "with_numba"]
+
+
+class _Current(threading.local):
+    foresee: Callable[[], list[Variant]] | None = None  # gives the kernels that this thread will soon call
+    noted: list[Variant] | None = None  # in a rehearsal, those that it has called
+
+
+current = _Current()
 
 
 class Kernel:
@@ -28,11 +34,13 @@ class Kernel:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self._sources = sources.digest(function.__module__)  # now, as files may change while the process runs
-        self._addresses: dict[signatures.Kind, int] = {}
         self._entries: list[Callable[[tuple[Any, ...]], Any]] = []
+        sources.digest(function.__module__)  # is kept from now, as files may change while the process runs
 
     def __call__(self, *arguments: Any) -> Any:
+        if (noted := current.noted) is not None:
+            noted.append(Variant(self.function, signatures.tuple_kind(arguments)))
+            return 0
         for entry in self._entries:
             if (result := entry(arguments)) is not NotImplemented:
                 return result
@@ -40,28 +48,61 @@ class Kernel:
 
     def load(self, *arguments: Any) -> Callable[[tuple[Any, ...]], Any]:
         """Be ready for such arguments."""
-        signature = signatures.kind_of(arguments)
-        with _interrupt_deferred(), _lock:
-            if signature not in self._addresses:
-                self._addresses[signature] = machine_code.link(self._object_code(signature))
-            classes = tuple(signatures.classes(arguments))
-            entry = machine_code.builtin(self.function.__name__, self._addresses[signature], classes)
-            self._entries.append(entry)
+        address = _address(Variant(self.function, signatures.tuple_kind(arguments)))
+        entry = machine_code.builtin(self.function.__name__, address, tuple(signatures.classes(arguments)))
+        self._entries.append(entry)
         return entry
 
-    def _object_code(self, signature: Any) -> ObjectCode:
-        function = self.function
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        constants = [value for value in cells if isinstance(value, int | float | str | tuple | None)]
-        key = function.__module__, function.__qualname__, constants, self._sources, signature
-        symbol = kernel_cache.symbol_for(function.__qualname__.rpartition(".")[2], key)
-        code = kernel_cache.read(symbol)
-        if code is None or machine_code.unresolved(code):  # Numba has some functions of its own
-            _announce()
-            with _collector_paused():
-                code = _codegen().compile_kernel(function, signature, symbol)
-            kernel_cache.write(code)
-        return code
+
+def _address(variant: Variant) -> int:
+    with _lock:
+        if not _is_loaded(variant):
+            _begin_compiling()
+            _compile_foreseen(variant)
+        if variant not in _addresses:
+            with interrupt_deferred():
+                _keep(variant, variant.compile())
+        return _addresses[variant]
+
+
+def _is_loaded(variant: Variant) -> bool:
+    """Whether it is in memory, once the disk has been tried."""
+    if variant not in _addresses and (code := kernel_cache.read(variant.symbol)):
+        _link(variant, code)
+    return variant in _addresses
+
+
+def _compile_foreseen(first: Variant) -> None:
+    """If other kernels will soon be missed too, and there are cores to spare, compile them all."""
+    from minicaffe.backends.cpu.runtime import compile_pool
+
+    if current.foresee and compile_pool.capacity():
+        foresee, current.foresee = current.foresee, list
+        missing = [variant for variant in dict.fromkeys([first, *foresee()]) if not _is_loaded(variant)]
+        for variant, code in compile_pool.pool.compile(missing) if len(missing) > 1 else ():
+            _keep(variant, code)
+
+
+def _keep(variant: Variant, code: ObjectCode) -> None:
+    with interrupt_deferred():
+        kernel_cache.write(code)
+        _link(variant, code)
+
+
+def _link(variant: Variant, code: ObjectCode) -> None:
+    with interrupt_deferred():
+        if machine_code.unresolved(code):  # it may call functions that Numba brings
+            load_codegen().catch_up()
+        _addresses[variant] = machine_code.link(code)
+
+
+@functools.cache
+def _begin_compiling() -> None:
+    from minicaffe.backends.cpu.runtime import compile_pool
+
+    text = "Compiling kernels for this processor. Later runs will find them in %s"
+    logger.info(text, kernel_cache.folders()[0], extra=HEADLINE)
+    compile_pool.pool.start(1)  # the first kernel is seldom the last, and a helper takes a second to start
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -70,7 +111,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def subroutine(function: Callable[..., Any], is_inlined: bool = False) -> Any:
     """Let kernels call `function`."""
-    with_numba(lambda: _codegen().declare_subroutine(function, is_inlined))
+    with_numba(lambda: load_codegen().declare_subroutine(function, is_inlined))
     return function
 
 
@@ -83,49 +124,8 @@ def intrinsic(function: Callable[..., Any] | None = None, **options: Any) -> Any
     """Numba's decorator of that name, for a function that emits LLVM's instructions."""
     if function is None:
         return functools.partial(intrinsic, **options)
-    with_numba(lambda: _codegen().declare_intrinsic(function, options))
+    with_numba(lambda: load_codegen().declare_intrinsic(function, options))
     return function
-
-
-def _codegen() -> Any:
-    from minicaffe.backends.cpu.runtime import codegen
-
-    return codegen
-
-
-@functools.cache
-def _announce() -> None:
-    text = "Compiling kernels for this processor. Later runs will find them in %s"
-    logger.info(text, kernel_cache.folders()[0], extra=HEADLINE)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Numba makes millions of objects, and looking through them again and again takes a fifth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Act on Ctrl-C afterwards: inside, LLVM's callbacks would swallow it, or Numba be left half set up."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    received = []
-    signal.signal(signal.SIGINT, lambda *event: received.append(event))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for event in received[:1]:
-            handler(*event)
 
 
 def _restart() -> None:
@@ -133,6 +133,7 @@ def _restart() -> None:
     _lock = threading.RLock()
 
 
+_addresses: dict[Variant, int] = {}  # of the wrappers that are loaded
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart)

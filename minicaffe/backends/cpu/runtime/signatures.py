@@ -24,9 +24,13 @@ class TupleKind(NamedTuple):
 Kind = str | ArrayKind | TupleKind  # a string names a scalar's dtype
 
 
+def tuple_kind(values: tuple[Any, ...]) -> TupleKind:
+    return TupleKind(type(values) if hasattr(values, "_fields") else None, tuple(map(kind_of, values)))
+
+
 def kind_of(value: Any) -> Kind:
     if isinstance(value, tuple):
-        return TupleKind(type(value) if hasattr(value, "_fields") else None, tuple(map(kind_of, value)))
+        return tuple_kind(value)
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind not in "biuf" or not value.dtype.isnative:
             raise TypeError(f"a kernel cannot take values of type {value.dtype}")

@@ -1,9 +1,9 @@
 """How the threads in one kernel share its tasks. None of this holds the GIL.
 
 A kernel loops `for task in claim(queue)`. When the calling thread gets there it posts the kernel's address
-and arguments, and the workers, which spin between jobs, call it too with queues of their own. Each thread
-has a run of consecutive tasks, so that it meets the same images in layer after layer, and then helps with
-the others' runs. The caller's loop ends when all have finished.
+and arguments, and the workers, which spin between jobs, call it too with queues of their own, as far
+as there are tasks for them. Each thread has a run of consecutive tasks, so that it meets the same images in
+layer after layer, and then helps with the others' runs. The caller's loop ends when all have finished.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ from minicaffe.backends.cpu.runtime.simd import INT32, INT64, ON_X86, Emitter, a
 
 # A pool is a table with a row of LINE integers for the job, and then one for each thread: its queue.
 LINE = 16
-JOB, JOBS, FUNCTION, ARGUMENTS, TASKS, SIZE = range(6)  # JOB is 0 while none is open
+JOB, JOBS, FUNCTION, ARGUMENTS, TASKS = range(5)  # JOB is 0 while none is open
+WANTED = 5  # threads, from rank 0 up: no more than there are tasks
 NOTE = 6  # if not 0, where to write down the next call
 AWAKE = 7  # if not 0, workers must not go to sleep
-BUSY = 8
+BUSY, SIZE = 8, 9
 NEXT, END, RANK, SCRATCH, FLOAT_MODE = 0, 1, 8, 9, 10
 HEADER = 3  # of a call that is written down: its length, its function and its tasks. The arguments follow
 SPINS = 30_000  # about a millisecond
@@ -95,9 +96,12 @@ def _begin(queue: int, function: int, arguments: int, words: int) -> None:
     own[FLOAT_MODE] = _swap_float_mode(-1, FLUSH_DENORMALS)
     if own[RANK] == 0:
         job = at(own, -LINE)
-        for rank in range(job[SIZE]):
-            own[rank * LINE + NEXT] = (rank * job[TASKS] + job[SIZE] - 1) // job[SIZE]
-            own[rank * LINE + END] = ((rank + 1) * job[TASKS] + job[SIZE] - 1) // job[SIZE]
+        job[WANTED] = wanted = job[SIZE] if job[SIZE] < job[TASKS] else job[TASKS]
+        rank = end = 0
+        while end < job[TASKS]:
+            own[rank * LINE + NEXT] = end
+            own[rank * LINE + END] = end = ((rank + 1) * job[TASKS] + wanted - 1) // wanted
+            rank += 1
         if job[NOTE]:
             call, given = _fields(job[NOTE]), _fields(arguments)
             call[0], call[1], call[2] = HEADER + words, function, job[TASKS]
@@ -110,11 +114,13 @@ def _begin(queue: int, function: int, arguments: int, words: int) -> None:
 def _next(queue: int) -> int:
     own = _fields(queue)
     job = at(own, -LINE * (own[RANK] + 1))
-    for step in range(job[SIZE]):
-        run = at(job, LINE * (1 + (own[RANK] + step) % job[SIZE]))
-        task: int = _add(run, NEXT, 1)
-        if task < run[END]:
-            return task
+    for step in range(job[WANTED]):
+        rank = own[RANK] + step
+        run = at(job, LINE * (1 + (rank if rank < job[WANTED] else rank - job[WANTED])))
+        if run[NEXT] < run[END]:  # only looking leaves a finished run in every core's cache
+            task: int = _add(run, NEXT, 1)
+            if task < run[END]:
+                return task
     if own[RANK] == 0:
         _add(job, JOB, -job[JOBS])
         spins = 0
@@ -133,10 +139,11 @@ def serve(queue: int) -> None:
         number = _poll(job, JOB, spins)
         spins += 1
         if number and number != latest:
-            _add(job, BUSY, 1)
-            if _add(job, JOB, 0) == number:  # still open, and now it cannot end without this thread
-                _enter(job[FUNCTION], job[ARGUMENTS], queue)
-            _add(job, BUSY, -1)
+            if _fields(queue)[RANK] < job[WANTED]:
+                _add(job, BUSY, 1)
+                if _add(job, JOB, 0) == number:  # still open, and now it cannot end without this thread
+                    _enter(job[FUNCTION], job[ARGUMENTS], queue)
+                _add(job, BUSY, -1)
             spins, latest = 0, number
 
 

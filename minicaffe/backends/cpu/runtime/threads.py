@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends import thread_count
-from minicaffe.backends.cpu.runtime import recording
+from minicaffe.backends.cpu.runtime import compiler, recording
 from minicaffe.backends.cpu.runtime.memory import aligned
 from minicaffe.backends.cpu.runtime.tasks import AWAKE, LINE, NOTE, RANK, SCRATCH, SIZE, TASKS, repeat, serve
 
@@ -84,6 +84,9 @@ def _borrow_pool() -> ThreadPool | None:
 def run(function: Any, tasks: int, *arguments: Any, room: int = WORKSPACE) -> None:
     """Call the kernel `function(queue, *arguments)` on as many threads as help, each with `room` floats."""
     if not tasks:
+        return
+    if compiler.current.noted is not None:  # a rehearsal, maybe in the midst of a call that has the pool
+        function(0, *arguments)
         return
     tape = recording.current.tape
     due = 0 if tape and tape.dry else tasks
