@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from minicaffe.backends.ops import Array, Ops, Shape
 from minicaffe.errors import CaffeError, shape_text
 from minicaffe.formats.blobs import MAX_AXES, MAX_VALUES
-from minicaffe.synced_array import SyncedArray
+from minicaffe.synced_array import PARAMETER_CHANGES, SyncedArray
 
 
 class Blob:
@@ -113,8 +114,25 @@ def _restored(data: np.ndarray, diff: np.ndarray | None, is_param: bool) -> Blob
     return blob
 
 
+def _noting_change(method: Any) -> Any:
+    @functools.wraps(method)
+    def change(*args: Any, **options: Any) -> Any:
+        try:
+            return method(*args, **options)
+        finally:
+            PARAMETER_CHANGES.note()
+
+    return change
+
+
 class BlobVec(list[Blob]):
-    """A layer's parameters."""
+    """A layer's parameters. A script may put other blobs in their places."""
+
+    __setitem__, __delitem__ = _noting_change(list.__setitem__), _noting_change(list.__delitem__)
+    __iadd__, __imul__ = _noting_change(list.__iadd__), _noting_change(list.__imul__)
+    append, extend, insert = map(_noting_change, (list.append, list.extend, list.insert))
+    clear, pop, remove = map(_noting_change, (list.clear, list.pop, list.remove))
+    reverse, sort = _noting_change(list.reverse), _noting_change(list.sort)
 
     def add_blob(self, *dims: int) -> None:
         """Add a learned blob of zeros."""

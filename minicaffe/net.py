@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -14,7 +13,9 @@ import numpy as np
 from minicaffe import seeds
 from minicaffe.blob import BlobVec
 from minicaffe.engine import report
-from minicaffe.engine.engine import Engine, Position
+from minicaffe.engine.batching import Arrays, batches, joined
+from minicaffe.engine.contents import Contents, contents_of, put_contents
+from minicaffe.engine.engine import Engine
 from minicaffe.engine.parameters import Parameters
 from minicaffe.engine.reshaping import Reshaper
 from minicaffe.engine.timing import Profiler
@@ -26,7 +27,6 @@ from minicaffe.formats.weights import read_weights, write_weights
 from minicaffe.graph import Graph
 from minicaffe.proto.caffe_pb2 import TEST, TRAIN
 
-Arrays = dict[str, np.ndarray]
 Callback = Callable[[int], object]
 
 
@@ -112,29 +112,14 @@ class Net:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has this net's weights, inputs and place in its data, and shares nothing with it."""
-        for node in self.graph.nodes:
-            if node.layer.script is not None or node.type == "MemoryData":
-                message = f"a Net with a {node.type} layer cannot be copied or pickled"
-                cure = "save the weights, and build another Net from the prototxt and that file"
-                raise self.graph.blame(node, CaffeError(message, help=cure))
-        position = self.engine.position
-        carried = {node: list(map(np.array, arrays)) for node, arrays in position.carried.items()}
-        self.engine.state.relink()
-        params = [  # a parameter that a script has tied to an earlier one goes as that one's place
-            [
-                blob.copy_data() if owner == (node, part) else owner
-                for part, (blob, owner) in enumerate(zip(*own))
-            ]
-            for node, own in enumerate(zip(self.parameters.blobs, self.engine.state.owners))
-        ]
-        inputs = {name: self.blobs[name].copy_data() for name in self.inputs}
+        contents = contents_of(self.engine)
         self.require_weights()
         attributes = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
         graph, definition = self.graph, copy.copy(self.graph.document.message)
         if graph.fork:
             definition.fork = graph.fork
         recipe = definition, graph.document.path, *self._recipe, graph.seed
-        return _rebuilt, (type(self), recipe, params, inputs, position._replace(carried=carried)), attributes
+        return _rebuilt, (type(self), recipe, contents), attributes
 
     # Passes
 
@@ -146,15 +131,22 @@ class Net:
         **inputs: Any,
     ) -> Arrays:
         """Run layers `start` to `end`. Gives copies of the outputs, or of `end`'s tops, and of `blobs`."""
-        first, last = self._index(start, 0), self._index(end, len(self.layers) - 1)
+        first = 0 if start is None else self._index(start)
+        last = len(self.layers) - 1 if end is None else self._index(end)
         names = self.outputs if end is None else self.graph.nodes[last].tops
-        return self.engine.lock.run(self._forward_given, first, last, inputs, [*names, *(blobs or ())])
+        names = [*names, *blobs] if blobs else names
+        return self.engine.lock.run(self._forward_given, first, last, inputs, names)
 
     def _forward_given(self, first: int, last: int, inputs: Mapping[str, Any], names: list[str]) -> Arrays:
-        for name, values in self._given(inputs, self.inputs, "Input blob", "inputs", "Input"):
-            self.blobs[name].data_slot.write(values)
-        self.forward_range(first, last)
-        return {name: self.blobs[name].copy_data() for name in names}
+        blobs, results = self.blobs, {}
+        if inputs:
+            self._check_given(inputs, self.inputs, "Input blob", "inputs", "Input")
+            for name in inputs:
+                blobs[name].data_slot.write(inputs[name])
+        self._forward_range(first, last, False)
+        for name in names:
+            results[name] = blobs[name].copy_data()
+        return results
 
     def backward(
         self,
@@ -167,35 +159,39 @@ class Net:
 
         It gives those of `diffs` too, and computes them even where learning has no need of them.
         """
-        first, last = self._index(start, len(self.layers) - 1), self._index(end, 0)
+        first = len(self.layers) - 1 if start is None else self._index(start)
+        last = 0 if end is None else self._index(end)
         names = self.inputs if end is None else self.graph.nodes[last].bottoms
         return self.engine.lock.run(self._backward_given, first, last, tops, names, list(diffs or ()))
 
     def _backward_given(
         self, start: int, end: int, tops: Mapping[str, Any], names: list[str], wanted: list[str]
     ) -> Arrays:
-        for name, values in self._given(tops, self.outputs, "Top diff", "outputs", "Diff"):
+        if tops:
+            self._check_given(tops, self.outputs, "Top diff", "outputs", "Diff")
+        for name, values in tops.items():
             self.blobs[name].diff[...] = values
         self.backward_range(start, end, wanted=[self._blobs.index(self.blobs[name]) for name in wanted])
         return {name: self.blobs[name].copy_diff() for name in [*names, *wanted]}
 
-    def _index(self, name: str | None, default: int) -> int:
-        if name is not None and name not in self._layer_indices:
+    def _index(self, name: str) -> int:
+        if name not in self._layer_indices:
             cure = did_you_mean(name, self._layer_indices) or "see net.layer_dict"
             raise ValueError(f"the net has no layer {quoted(name)}; {cure}")
-        return default if name is None else self._layer_indices[name]
+        return self._layer_indices[name]
 
-    def _given(
+    def _check_given(
         self, arrays: Mapping[str, Any], names: list[str], kind: str, side: str, short: str
-    ) -> list[tuple[str, Any]]:
-        """Keyword arrays, checked. The messages begin as pycaffe's do."""
-        if arrays and arrays.keys() != set(names):
+    ) -> None:
+        """Keyword arrays. The messages begin as pycaffe's do."""
+        if arrays.keys() != {*names}:
             raise CaffeError(
                 f"{kind} arguments do not match net {side}.",
                 help=f"the {side} are {', '.join(names) or 'none'}",
             )
         for name, values in arrays.items():
-            given, wanted = np.shape(values), self.blobs[name].shape
+            given = values.shape if type(values) is np.ndarray else np.shape(values)
+            wanted = self.blobs[name].shape
             if given == wanted:
                 continue
             spreads = len(given) <= len(wanted) and all(
@@ -206,7 +202,6 @@ class Net:
                 sizes = f"{quoted(name)} is {shape_text(wanted)}, and the array is {shape_text(given)}"
                 message = f"{short} {fault}: {sizes}"
                 raise CaffeError(message, help=f"first call net.blobs[{name!r}].reshape(*array.shape)")
-        return list(arrays.items())
 
     def forward_range(self, first: int, last: int, training: bool = False) -> float:
         """Run those layers, by their indices, and give their loss. In `training`, an update will follow."""
@@ -214,7 +209,7 @@ class Net:
 
     def _forward_range(self, first: int, last: int, training: bool) -> float:
         self.check_ready(first, last)
-        before, after = self._callbacks[:2]
+        before, after, _, _ = self._callbacks
         if not (before or after or self.debug_info):
             return self.engine.forward(first, last, training)
         loss = 0.0
@@ -231,7 +226,7 @@ class Net:
 
     def _backward_range(self, start: int, end: int, training: bool, wanted: Collection[int]) -> None:
         self.check_ready(end, start)
-        before, after = self._callbacks[2:]
+        _, _, before, after = self._callbacks
         if not (before or after or self.debug_info):
             self.engine.backward(start, end, training, wanted)
             return
@@ -256,30 +251,19 @@ class Net:
 
     def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Any) -> Arrays:
         """`forward` for any number of items, a batch at a time."""
-        blobs = list(blobs or ())
-        return _joined([self.forward(blobs, **batch) for batch in self._batch(inputs)], inputs, self)
+        blobs, size = list(blobs or ()), self._blobs[0].shape[0]
+        return joined([self.forward(blobs, **batch) for batch in batches(inputs, size)], inputs, size)
 
     def forward_backward_all(
         self, blobs: Iterable[str] | None = None, diffs: Iterable[str] | None = None, **arrays: Any
     ) -> tuple[Arrays, Arrays]:
         """`forward` and `backward` for any number of items, given the inputs and the outputs' diffs."""
         blobs, diffs, outputs, gradients = list(blobs or ()), list(diffs or ()), [], []
-        for batch in self._batch(arrays):
+        size = self._blobs[0].shape[0]
+        for batch in batches(arrays, size):
             outputs.append(self.forward(blobs, **{k: v for k, v in batch.items() if k in self.inputs}))
             gradients.append(self.backward(diffs, **{k: v for k, v in batch.items() if k in self.outputs}))
-        return _joined(outputs, arrays, self), _joined(gradients, arrays, self)
-
-    def _batch(self, arrays: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """Batches of the net's size. The last is padded with zeros."""
-        counts = {len(values) for values in arrays.values()}
-        if len(counts) != 1 or 0 in counts:
-            raise CaffeError("give one or more arrays by blob name, all with the same number of items")
-        size = self._blobs[0].shape[0]
-        for start in range(0, counts.pop(), size):
-            parts = {name: np.asarray(values[start : start + size]) for name, values in arrays.items()}
-            yield {
-                name: np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)) for name, x in parts.items()
-            }
+        return joined(outputs, arrays, size), joined(gradients, arrays, size)
 
     def reshape(self) -> None:
         """Give every blob the shape that follows from the inputs', without computing."""
@@ -361,22 +345,12 @@ class Net:
         return list(self.graph.nodes[index].bottom_ids)
 
 
-def _rebuilt(cls: type[Net], recipe: Any, params: list[list[Any]], inputs: Arrays, position: Position) -> Net:
+def _rebuilt(cls: type[Net], recipe: Any, contents: Contents) -> Net:
     net = cls.__new__(cls)
     definition, path, phase, level, stages, dtype, seed = recipe
     Net.__init__(net, Document(definition, path), phase, level, stages, dtype=dtype, seed=seed)
-    for blobs, arrays in zip(net.parameters.blobs, params):
-        for part, values in enumerate(arrays):
-            if isinstance(values, np.ndarray):
-                blobs[part].reshape(*values.shape)
-                blobs[part].write(values)
-            elif (owner := net.parameters.blobs[values[0]][values[1]]).data_slot is not blobs[part].data_slot:
-                blobs[part] = owner
-    for name, values in inputs.items():
-        net.blobs[name].reshape(*values.shape)
-        net.blobs[name].write(values)
+    put_contents(contents, net.engine, net.parameters)
     net.reshape()
-    net.engine.position = position
     return net
 
 
@@ -399,14 +373,3 @@ def _around(indices: range, before: list[Callback], after: list[Callback]) -> It
         yield index
         for callback in after:
             callback(index)
-
-
-def _joined(batches: list[Arrays], given: Mapping[str, Any], net: Net) -> Arrays:
-    """The batches' results end to end, less the padding's. A scalar gives one value for each batch."""
-    count, size = len(next(iter(given.values()))), net._blobs[0].shape[0]
-    padding = math.ceil(count / size) * size - count
-    result = {}
-    for name, first in batches[0].items():
-        values = np.concatenate([np.atleast_1d(batch[name]) for batch in batches])
-        result[name] = values[: len(values) - padding * (len(first) // size)] if first.ndim else values
-    return result

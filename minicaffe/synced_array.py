@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -14,7 +15,26 @@ from minicaffe.backends.ops import Array, Ops, Shape
 
 UNSTABLE = -1  # the stamp of an array that can change at any moment
 
+SMALL = 4096  # values that NumPy copies before a kernel would have begun
+
 _clock = itertools.count(1)
+_nothing = type(None)  # to call in place of a weak reference
+
+
+class Changes:
+    """Its `latest` is new whenever any of a group of arrays has changed, which spares a look at each."""
+
+    __slots__ = ("latest",)
+
+    def __init__(self) -> None:
+        self.latest = next(_clock)
+
+    def note(self) -> None:
+        self.latest = next(_clock)
+
+
+PARAMETER_CHANGES = Changes()  # of every net's weights, diffs and histories, since any two nets may share
+_UNWATCHED = Changes()
 
 
 class Source(Protocol):
@@ -66,13 +86,14 @@ class SyncedArray:
     """
 
     __slots__ = (
-        *("_buffer", "_host", "_key", "_lease", "_shaped", "_snapshot"),
+        *("_buffer", "_host", "_key", "_lease", "_shaped", "_snapshot", "changes"),
         *("dtype", "fill", "host_may_be_dirty", "is_blank", "is_param", "shape", "source", "version"),
     )
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], is_param: bool = False, fill: float = 0.0) -> None:
         self.shape, self.dtype, self.is_param, self.fill = shape, dtype, is_param, fill
         self.version = next(_clock)  # changes whenever the contents may have, and is no other array's
+        self.changes = PARAMETER_CHANGES if is_param else _UNWATCHED  # told just after `version` changes
         self.is_blank = True  # nothing was put here, so it holds `fill`
         self.source: Source | None = None
         self.host_may_be_dirty = False  # the host side or the shape may differ from the source's
@@ -103,6 +124,10 @@ class SyncedArray:
         return np.full(self.shape, self.fill, self.dtype) if self._host is None else self._host
 
     def copy(self) -> np.ndarray:
+        if self._host is None and self.source is not None and self.source.ops is not None:
+            array = self.source.fetch(self._key)
+            if type(array) is np.ndarray and array.size < SMALL and array.shape == self.shape:
+                return array.astype(self.dtype, "C")
         result = np.empty(self.shape, self.dtype)
         self._copy_to(result)
         return result
@@ -116,31 +141,37 @@ class SyncedArray:
             assert self._buffer is not None
             base = np.frombuffer(self._buffer.data, self.dtype)  # NumPy makes this the base of its views
             self._lease = weakref.ref(base)
-        self.host_may_be_dirty, self.version = True, next(_clock)
+        self.host_may_be_dirty = True
+        self.touch()
         return base[: math.prod(self.shape)].reshape(self.shape)
 
     def write(self, values: Any) -> None:
         """Copy `values` in, with NumPy's broadcasting."""
-        self._prepare_change()
-        host = self._claim_buffer()
+        if self._snapshot is not _nothing:
+            self._prepare_change()
+        host = self._claim_buffer() if self._host is None else self._host
         host[...] = values
-        self._host, self.source, self.is_blank, self.version = host, None, False, next(_clock)
+        self._host, self.source, self.is_blank = host, None, False
+        self.version = self.changes.latest = next(_clock)
 
     def resize(self, shape: Shape) -> None:
         """As in Caffe, the flat contents stay unless they outgrow the buffer."""
         if shape == self.shape:
             return
         room = math.prod(self.shape) if self._buffer is None else len(self._buffer)
-        self.shape, self.host_may_be_dirty, self.version = shape, True, next(_clock)
+        self.shape, self.host_may_be_dirty = shape, True
+        self.touch()
         if self.fill or math.prod(shape) > room:
             self.clear()
         elif self._host is not None:
             self._host, self.source = self._claim_buffer(), None
 
     def clear(self) -> None:
-        self._prepare_change()
+        if self._snapshot is not _nothing:
+            self._prepare_change()
         self._host = self.source = None
-        self.is_blank, self.host_may_be_dirty, self.version = True, False, next(_clock)
+        self.is_blank, self.host_may_be_dirty = True, False
+        self.version = self.changes.latest = next(_clock)
         if self._lease() is not None:
             self.update_view()
         elif not self.is_param:
@@ -159,7 +190,7 @@ class SyncedArray:
             and (array := source.fetch(self._key)).shape == self.shape
         ):
             return array
-        host = self._expose()
+        host = self._expose() if self._host is None else self._host
         if not ops.compiles:
             return host
         self.source, self._key = Held(ops, array := ops.asarray(host)), None
@@ -180,12 +211,13 @@ class SyncedArray:
         if snapshot is None or snapshot.array is not array:
             snapshot = Snapshot(array)
             self._snapshot = weakref.ref(snapshot) if array is self._host else _nothing
+            self.changes.note()
         return snapshot
 
     def set(self, ops: Ops | None, array: Array) -> None:
         """Hold `array`, which is not copied unless a view is alive."""
         if array is self._host:
-            self.version = next(_clock)
+            self.version = self.changes.latest = next(_clock)
         else:
             self.defer(Held(ops, array), None, array.shape)
             if self._buffer is not None:
@@ -193,13 +225,13 @@ class SyncedArray:
 
     def touch(self) -> None:
         """Count as changed."""
-        self.version = next(_clock)
+        self.version = self.changes.latest = next(_clock)
 
     def defer(self, source: Source, key: Any, shape: Shape) -> None:
         """Hold what `source.fetch(key)` will give. `update_view` must follow, once it can give that."""
         self.shape, self.source, self._key, self._host = shape, source, key, None
         self.is_blank = self.host_may_be_dirty = False
-        self.version = next(_clock)
+        self.version = self.changes.latest = next(_clock)
         if self._buffer is not None and not self.is_param and self._lease() is None:
             self._buffer = self._shaped = None
 
@@ -260,6 +292,8 @@ class SyncedArray:
             if self.is_param or self.host_may_be_dirty:  # one copy is enough, or the source is out of shape
                 self.source = None
             self._host, self.is_blank = host, False
+            if self.is_param:
+                self.changes.note()
         return self._host
 
     def _prepare_change(self) -> None:
@@ -280,8 +314,8 @@ class SyncedArray:
         return np.array_equal(theirs.flat[:8], ours.flat[:8]) and np.array_equal(theirs, ours)
 
 
-def _nothing() -> None:
-    return None
+# While this is the same for a parameter, a kernel may write to it without asking for `writable` again.
+condition = operator.attrgetter("version", "source", "_snapshot")
 
 
 def _aligned_zeros(count: int, dtype: np.dtype[Any]) -> np.ndarray:

@@ -14,12 +14,13 @@ from minicaffe.engine.state import NetState
 from minicaffe.graph import Node
 from minicaffe.layers.base import Family
 from minicaffe.program.ir import PARAM, Address
-from minicaffe.synced_array import UNSTABLE, SyncedArray
+from minicaffe.synced_array import PARAMETER_CHANGES, UNSTABLE, SyncedArray
 
 SETTLED = 6  # passes within which a second change is expected to be one of many
 
 _version = operator.attrgetter("data_slot.version")
 _synced = operator.attrgetter("data_slot")
+_is_param = operator.attrgetter("is_param")
 
 
 class Binding:
@@ -43,6 +44,7 @@ class Binding:
         self._addresses: list[Address] = []
         self._learned: frozenset[Address] = frozenset()
         self._passes = 0
+        self._checked = UNSTABLE  # the latest change to any parameter when `stamps` were found to hold
         self._last_change: dict[Address, int] = {}
         self._filters = [node for node in nodes if node.params and node.layer.family is Family.CONVOLUTION]
         self._counting: dict[Node, tuple[int, bool]] = {}  # with the stamp at which it was found out
@@ -54,10 +56,19 @@ class Binding:
     def versions(self) -> list[int]:
         return list(map(_version, self.blobs()))
 
+    def is_current(self) -> bool:
+        """Whether `stamps` still hold."""
+        if (latest := PARAMETER_CHANGES.latest) != self._checked:
+            if self.versions() != self.stamps:
+                return False
+            if all(map(_is_param, self._synced)):  # and not another net's activations, which tell nobody
+                self._checked = latest
+        return True
+
     def refresh(self, state: NetState, ops: Ops, training: bool) -> None:
         """Look for changes. In `training`, learned parameters are about to have some."""
         self._passes += 1
-        if self.versions() != self.stamps or ops is not self._ops:
+        if ops is not self._ops or not self.is_current():
             self._take_changes(state, ops)
         if ops.compiles:
             return

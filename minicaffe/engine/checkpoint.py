@@ -26,6 +26,7 @@ class Checkpoints:
             for part, param in enumerate(node.params)
             if (not param.learned or node.layer.assigns_weights) and engine.graph.phase == TRAIN
         ]
+        self.has_statistics = bool(self._parts)
 
     def take(self) -> Checkpoint:
         ops, params = self._engine.executor().ops, self._engine.state.params
@@ -36,13 +37,13 @@ class Checkpoints:
             np.concatenate(arrays, None) if arrays and not ops.compiles else arrays,
         )
 
-    def go_back(self, checkpoint: Checkpoint, skips_batch: bool) -> None:
-        """With `skips_batch`, the data layers stay where they are."""
+    def go_back(self, checkpoint: Checkpoint, skips_batch: bool, passes: int = 0) -> None:
+        """To so many `passes` after it, in a net without statistics. With `skips_batch`, data layers stay."""
         engine, (position, ops, saved) = self._engine, checkpoint
-        counts = np.array(position.counts)
+        counts = [count + passes for count in position.counts]
         for index in engine.eager if skips_batch else ():
-            counts[index] = engine.state.counts[index]
-        engine.position, start = position._replace(counts=counts.tolist()), 0
+            counts[index] = engine.state.counts.of(index)
+        engine.position, start = position._replace(counts=counts), 0
         for index, (node, part) in enumerate(self._parts):
             blob = engine.state.params[node][part]
             if isinstance(saved, list):

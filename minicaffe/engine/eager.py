@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from minicaffe.graph import Node
 from minicaffe.layers.base import Run, Source, as_list
 from minicaffe.layers.python import Python
 from minicaffe.program.lower import Needs, is_severed
+
+_may_be_dirty = operator.attrgetter("data_slot.host_may_be_dirty")
 
 
 @dataclasses.dataclass(slots=True)
@@ -51,9 +54,7 @@ class EagerLayer:
         if self._guards_tops:
             self._warn_of_lost_writes()
         carried = state.carried.get(index)
-        run = Run(
-            ops, None if node.layer.on_host else state.key(index, ops), int(state.counts[index]), carried
-        )
+        run = Run(ops, None if node.layer.on_host else state.key(index, ops), state.counts.of(index), carried)
         if node.layer.on_host:
             run.ops = backends.host(state.dtype)
             run.key = state.key(index, run.ops) if node.bottoms else None
@@ -69,7 +70,7 @@ class EagerLayer:
         self._seen[:] = [blob.data_slot.stamp for blob in (*self._bottoms, *self._tops)]
         if run.state is not None:
             state.carried = state.carried | {index: [ops.copy(array) for array in run.state]}
-        state.counts[index] += 1
+        state.counts.add_call(index)
         state.writers.update(self._writers)
         return sum(self._losses(ops)) if any(node.loss_weights) else 0.0
 
@@ -171,6 +172,34 @@ class EagerLayer:
             diff = ops.reshape(diff, shape)
             diff = diff if synced.is_blank else ops.accumulate(synced.writable(ops), diff)
         synced.set(ops, diff)
+
+
+class DataSource(EagerLayer):
+    """A data layer of our own with no loss, which needs little of what other eager layers do."""
+
+    def forward(self, ops: Ops) -> float:
+        state, node = self.state, self.node
+        if self._guards_tops and any(map(_may_be_dirty, self._tops)):
+            self._warn_of_lost_writes()
+        run = Run(backends.host(state.dtype), None, state.counts.of(node.index))
+        try:
+            with np.errstate(all="ignore"):
+                tops = node.layer.forward(run)[0]
+        except CaffeError as error:
+            raise state.graph.blame(node, error) from error.__cause__
+        for blob, top in zip(self._tops, as_list(tops)):
+            if top is not None:
+                blob.data_slot.set(ops, ops.asarray(top))
+        state.counts.add_call(node.index)
+        if self._writers:
+            state.writers.update(self._writers)
+        return 0.0
+
+
+def eager_layer(state: NetState, node: Node) -> EagerLayer:
+    is_source = isinstance(node.layer, Source) and node.layer.script is None
+    only_brings_data = is_source and not (node.bottoms or node.params or any(node.loss_weights))
+    return (DataSource if only_brings_data else EagerLayer)(state, node)
 
 
 def _edits(blobs: Sequence[Blob], stamps: Sequence[int]) -> list[np.ndarray | None]:

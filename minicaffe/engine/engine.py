@@ -12,26 +12,25 @@ from minicaffe import backends, seeds
 from minicaffe.backends.devices import choice
 from minicaffe.backends.ops import Array
 from minicaffe.blob import Blob
-from minicaffe.engine.eager import EagerLayer
+from minicaffe.engine.eager import EagerLayer, eager_layer
 from minicaffe.engine.locks import NetLock
 from minicaffe.engine.purity import is_traceable
 from minicaffe.engine.segment import Segment
-from minicaffe.engine.state import NetState
+from minicaffe.engine.state import CallCounts, NetState
 from minicaffe.executors import executor_for
 from minicaffe.executors.base import Executor
 from minicaffe.graph import Graph, Node, wiring
 from minicaffe.program.lower import Needs
 
 Part = Segment | EagerLayer
-Counts = Sequence[int] | np.ndarray
 
 
 class Position(NamedTuple):
     """Where a net is in its data and its random numbers."""
 
     seed: int
-    origins: Counts  # the counts from which random numbers are numbered
-    counts: Counts  # of each layer's forward calls
+    origins: Sequence[int]  # the counts from which random numbers are numbered
+    counts: Sequence[int]  # of each layer's forward calls
     carried: dict[int, list[Array]]  # the states of recurrent layers
 
 
@@ -52,7 +51,7 @@ class Engine:
     def __init__(self, graph: Graph, params: Sequence[Sequence[Blob]], dtype: np.dtype[Any]) -> None:
         self.graph, self.state, self.lock = graph, NetState(graph, params, dtype), NetLock()
         self.needs = _hashable(node.needs for node in graph.nodes)
-        self.eager = {n.index: EagerLayer(self.state, n) for n in graph.nodes if not is_traceable(n, dtype)}
+        self.eager = {n.index: eager_layer(self.state, n) for n in graph.nodes if not is_traceable(n, dtype)}
         # Eager layers only bring data, so that both passes can be one program.
         self.is_one_program = len(self.eager) < len(graph.nodes) and not any(
             node.bottoms or node.params or _runs_backward(node, self.needs)
@@ -69,21 +68,18 @@ class Engine:
         if (executor := self._executors.get(key)) is None:
             executor = self._executors[key] = executor_for(*key[:2])
         if self._seed_epoch != seeds.epoch():
-            self.position = self.position._replace(seed=seeds.next_seed(), origins=self.state.counts)
+            self.position = self.position._replace(seed=seeds.next_seed(), origins=self.state.counts.all())
         return executor
 
     @property
     def position(self) -> Position:
         state = self.state
-        return Position(state.seed, state.origins, state.counts.copy(), state.carried)
+        return Position(state.seed, state.origins, state.counts.all(), state.carried)
 
     @position.setter
     def position(self, position: Position) -> None:
         state = self.state
-        state.origins, state.counts = (
-            np.array(position.origins, np.int64),
-            np.array(position.counts, np.int64),
-        )
+        state.origins, state.counts = list(map(int, position.origins)), CallCounts(position.counts)
         state.seed, state.carried, self._seed_epoch = position.seed, position.carried, seeds.epoch()
 
     # Cutting ranges
@@ -137,7 +133,7 @@ class Engine:
         executor, tick, loss = self.executor(), self.schedule.tick, 0.0
         for part in self.forward_parts(first, last):
             if isinstance(part, Segment):
-                loss += float(part.forward(executor, training, needs))
+                loss += part.forward(executor, training, needs)
             else:
                 loss += float(part.forward(executor.ops))
                 if tick:

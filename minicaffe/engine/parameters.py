@@ -18,7 +18,7 @@ from minicaffe.graph.params import lacks_filler, starts_as_intended
 from minicaffe.layers.fillers import fill
 from minicaffe.log import HEADLINE, logger
 from minicaffe.proto.caffe_pb2 import TEST, FillerParameter
-from minicaffe.synced_array import Later
+from minicaffe.synced_array import PARAMETER_CHANGES, Later
 
 RENAME = "to learn this layer afresh, rename it; to load it, restore the shape that it was trained with"
 
@@ -239,6 +239,7 @@ class Parameters:
                 replaced[id(blob.data_slot)] = source.data_slot
         for blob in (blob for blobs in self.blobs for blob in blobs if id(blob.data_slot) in replaced):
             blob.data_slot = replaced[id(blob.data_slot)]
+            PARAMETER_CHANGES.note()
             self._supplied.add(id(blob.data_slot))
 
     def saved(self, with_diffs: bool = False) -> list[SavedLayer]:

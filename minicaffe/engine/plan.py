@@ -19,9 +19,8 @@ from minicaffe.program import passes, rebuilding
 from minicaffe.program.interpreter import Arrays
 from minicaffe.program.ir import DATA, DIFF, KEYS, LOSS, PARAM, PARAM_DIFF, STATE, Address, Program, Value
 from minicaffe.program.lower import Trace
-from minicaffe.synced_array import UNSTABLE, Snapshot, SyncedArray
+from minicaffe.synced_array import UNSTABLE, Changes, Snapshot, SyncedArray
 
-_version = operator.attrgetter("version")
 _source = operator.attrgetter("source")
 _may_be_dirty = operator.attrgetter("host_may_be_dirty")
 
@@ -40,7 +39,7 @@ class Pass:
 
     __slots__ = ("execution", "input_stamps", "param_stamps", "plan")
 
-    def __init__(self, plan: Plan, execution: Execution, input_stamps: Sequence[int]) -> None:
+    def __init__(self, plan: Plan, execution: Execution, input_stamps: list[int]) -> None:
         self.plan, self.execution, self.input_stamps = plan, execution, input_stamps
         self.param_stamps: list[int] = []
 
@@ -56,8 +55,9 @@ class Pass:
     def changed_params(self) -> set[int]:
         """The nodes that have some."""
         binding = self.plan.binding
-        if (versions := binding.versions()) == self.param_stamps:
+        if binding.stamps is self.param_stamps and binding.is_current():
             return set()
+        versions = binding.versions()
         stamps = self.param_stamps or [UNSTABLE] * len(versions)
         return {node.index for (node, _), now, then in zip(binding.parts, versions, stamps) if now != then}
 
@@ -93,10 +93,11 @@ class Plan:
         self.data_inputs = [(i, synced) for i, synced in sources if synced not in self.data]
         self._kept = [(synced, value) for synced, value in blobs if value in kept]
         self._lazy = [(synced, value) for synced, value in blobs if value and value not in kept]
-        self._lazy_synced, self._lazy_stamps = [synced for synced, _ in self._lazy], list[int]()
+        self._lazy_changes, self._lazy_shown = Changes(), UNSTABLE
+        self._watched = [synced for synced, _ in self._kept]
         self._cleared = [synced for synced, value in blobs if value is None]
         self._views = [(state.blobs[blob], shape) for blob, shape in trace.views.items()]
-        self._to_params = [(a, v) for a, v in results.items() if a.kind in (PARAM, PARAM_DIFF)]
+        self.to_params = [(a, v) for a, v in results.items() if a.kind in (PARAM, PARAM_DIFF)]
         self.states = [(a, v) for a, v in results.items() if a.kind == STATE]
         self._array_epoch, self._weights = -1, list[Array]()
         self._past: Mapping[Value, Snapshot | Value] = {}
@@ -170,10 +171,13 @@ class Plan:
             else:
                 stamps.append(UNSTABLE)
                 if kind == KEYS:
-                    arrays.append(np.array([state.key(node, ops) for node in self.trace.random_nodes]))
+                    arrays.append(self.keys(state, ops))
                 else:
                     arrays.append(ops.asarray(state.carried[index][part]))
         return arrays, stamps
+
+    def keys(self, state: NetState, ops: Ops) -> np.ndarray:
+        return np.array([state.key(node, ops) for node in self.trace.random_nodes])
 
     def _bind_weights(self, state: NetState, ops: Ops) -> None:
         binding = self.binding
@@ -215,7 +219,7 @@ class Plan:
             self._store(state, execution)
             record.param_stamps = self.binding.stamps
         except BaseException:
-            self._abandon(state, execution)
+            self.abandon(state, execution)
             raise
         finally:
             for synced in watched:
@@ -224,17 +228,19 @@ class Plan:
 
     def show(self, execution: Execution, is_new: bool) -> list[SyncedArray]:
         """Make the blobs show `execution`. Gives those that may have a live view."""
-        watched = []
+        watched = self._watched
         for synced, value in self._kept:
             synced.defer(execution, value, value.shape)
-            watched.append(synced)
         # The others still point to a tape's execution, which it uses again, unless someone has touched them.
-        if is_new or list(map(_version, self._lazy_synced)) != self._lazy_stamps:
+        if is_new or self._lazy_changes.latest != self._lazy_shown:
+            changes, self._lazy_shown = self._lazy_changes, UNSTABLE
             for synced, value in self._lazy:
                 synced.defer(execution, value, value.shape)
-            self._lazy_stamps = [synced.stamp for synced in self._lazy_synced]
-            if UNSTABLE in self._lazy_stamps:
-                watched += self._lazy_synced
+                synced.changes = changes
+            if viewed := [synced for synced, _ in self._lazy if synced.has_live_view]:
+                watched = watched + viewed
+            else:
+                self._lazy_shown = changes.latest
         for synced in self._cleared:
             synced.clear()
         for blob, shape in self._views:
@@ -243,14 +249,14 @@ class Plan:
 
     def _store(self, state: NetState, execution: Execution) -> None:
         ops, arrays = self.executor.ops, execution.arrays
-        for address, value in self._to_params:
+        for address, value in self.to_params:
             state.at(address).set(ops, arrays[value])
         if self.assigned and not ops.compiles:
             self.binding.restamp()
         if self.states:
             state.carried = state.carried | carried_states(self.states, lambda value: ops.copy(arrays[value]))
 
-    def _abandon(self, state: NetState, execution: Execution) -> None:
+    def abandon(self, state: NetState, execution: Execution) -> None:
         """After a failure only the inputs are sound. A forward pass's blobs can be rebuilt from them."""
         ops = self.executor.ops
         execution.arrays = {value: execution.arrays[value] for value in self.copied}

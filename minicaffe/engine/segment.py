@@ -7,9 +7,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from minicaffe.backends.ops import Array, Shape
+from minicaffe.backends.ops import Shape
 from minicaffe.engine.binding import Binding
 from minicaffe.engine.plan import Pass, Plan, Wants
+from minicaffe.engine.replay import Replay, can_replay
 from minicaffe.engine.state import NetState
 from minicaffe.executors.base import Executor
 from minicaffe.graph import Node
@@ -103,8 +104,7 @@ class Segment:
         self.binding = Binding(state, nodes)
         self._forward, self._step, self._backward = PlanCache(), PlanCache(), PlanCache()
         self._span = slice(nodes[0].index, nodes[-1].index + 1)
-        indices = [node.index for node in nodes]
-        self._indices = self._span if len(indices) == indices[-1] - indices[0] + 1 else indices
+        self._indices = frozenset(node.index for node in nodes)
         self._bottoms = _read_first(nodes)
         self._bottom_blobs = [state.blobs[blob] for blob in self._bottoms]
         roles = state.roles
@@ -112,7 +112,7 @@ class Segment:
         later = (blob for node in state.graph.nodes[self._span.stop :] for blob in node.bottom_ids)
         wanted = {*roles.outputs, *later, *nodes[-1].top_ids}
         self._wanted = {Address(DATA, roles.roots[blob]) for blob in wanted}
-        self._exact = roles.feeding_steps.intersection(indices)
+        self._exact = roles.feeding_steps.intersection(self._indices)
 
     def _lowering(self, request: Request, blobs: Iterable[int]) -> Lowering:
         state, executor = self.state, request.executor
@@ -166,20 +166,38 @@ class Segment:
             if self._span.start <= node < self._span.stop:
                 yield from ((Address(STATE, node, part), array.shape) for part, array in enumerate(arrays))
 
-    def forward(
-        self, executor: Executor, training: bool = False, needs: Needs | None = None
-    ) -> Array | float:
+    def forward(self, executor: Executor, training: bool = False, needs: Needs | None = None) -> float:
+        state, binding = self.state, self.binding
+        if (
+            (replay := state.replay)
+            and replay.plan.binding is binding
+            and replay.plan.executor is executor
+            and not (training or needs or binding.changing)
+            and replay.record.param_stamps is binding.stamps
+            and binding.is_current()
+            and (loss := replay.run()) is not None
+        ):
+            return loss
+        replay = state.replay = None
         plan = self.forward_plan(executor, training, needs)
-        arrays = plan.run(self.state, self.remember)
-        self.count(self.state)
-        return 0.0 if plan.loss is None else arrays[plan.loss]
+        is_repeat = state.last_plan is plan
+        arrays = plan.run(state, self.remember)
+        state.counts.add_pass(self._indices)
+        if is_repeat and not (training or needs or binding.changing or plan.to_params):
+            self.start_replay()
+        return 0.0 if plan.loss is None else float(arrays[plan.loss])
+
+    def start_replay(self) -> Replay | None:
+        """Of the pass that it has just run."""
+        state, record = self.state, self.state.latest[self._span.start]
+        replay = state.replay = Replay(state, record, self._indices) if can_replay(state, record) else None
+        return replay
 
     def remember(self, record: Pass) -> None:
-        self.state.latest[self._span] = [record] * (self._span.stop - self._span.start)
-        self.state.writers.update(self._writers)
-
-    def count(self, state: NetState) -> None:
-        state.counts[self._indices] += 1
+        state = self.state
+        state.replay, state.last_plan = None, record.plan
+        state.latest[self._span] = [record] * (self._span.stop - self._span.start)
+        state.writers.update(self._writers)
 
     # Backward on its own. It keeps every diff, since the forward pass that it read may be replaced.
 
@@ -192,15 +210,9 @@ class Segment:
         state, binding = self.state, self.binding
         latest = state.latest[self._span]
         records = self.records()
+        edits, blobs = self._edits(records, needs)
         is_one = len(records) == 1 and None not in latest
-        traces: tuple[Trace | None, ...]
-        if is_one and not (records[0].changed_blobs() or records[0].changed_params()):
-            edits, blobs, traces = _NO_EDITS, list[int](), (records[0].plan.trace,)
-        else:
-            edits, blobs = self._edits(records, needs)
-            traces = tuple(
-                record.plan.trace if record else None for record in (records if is_one else latest)
-            )
+        traces = (records[0].plan.trace,) if is_one else tuple([x and x.plan.trace for x in latest])
         binding.refresh(state, executor.ops, training)
         shapes = tuple([state.blobs[blob].shape for blob in blobs]) if blobs else ()
         request = Request(
@@ -223,9 +235,11 @@ class Segment:
 
     def _edits(self, records: Sequence[Pass], needs: Needs) -> tuple[Edits, list[int]]:
         """And the blobs that backward must read as they are now."""
-        state = self.state
-        changes = {record: (record.changed_blobs(), record.changed_params()) for record in records}
-        if not any(map(any, changes.values())) and None not in state.latest[self._span]:
+        state, changes, is_edited = self.state, {}, None in self.state.latest[self._span]
+        for record in records:
+            changes[record] = found = record.changed_blobs(), record.changed_params()
+            is_edited |= any(found)
+        if not is_edited:
             return _NO_EDITS, []
         bottoms, tops, latest = set[tuple[int, int]](), set[int](), state.latest
         params = {n.index for n in self.nodes if latest[n.index] and n.index in changes[latest[n.index]][1]}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,31 @@ from minicaffe.program.trace import WeightOps
 from minicaffe.synced_array import SyncedArray
 
 
+class CallCounts:
+    """How often each node has run forward. Passes that repeat are added to each node's only when asked."""
+
+    def __init__(self, counts: Iterable[int]) -> None:
+        self._tally: tuple[list[int], frozenset[int], int] = list(map(int, counts)), frozenset(), 0
+
+    def of(self, node: int) -> int:
+        counts, repeated, times = self._tally
+        return counts[node] + times * (node in repeated)
+
+    def all(self) -> list[int]:
+        counts, repeated, times = self._tally
+        counts = counts.copy()
+        for node in repeated:
+            counts[node] += times
+        return counts
+
+    def add_call(self, node: int) -> None:
+        self._tally[0][node] += 1
+
+    def add_pass(self, nodes: frozenset[int]) -> None:
+        counts, repeated, times = self._tally
+        self._tally = (counts, nodes, times + 1) if nodes is repeated else (self.all(), nodes, 1)
+
+
 class NetState:
     def __init__(self, graph: Graph, params: Sequence[Sequence[Blob]], dtype: np.dtype[Any]) -> None:
         self.graph, self.roles, self.params, self.dtype = graph, BlobRoles(graph), params, dtype
@@ -23,11 +48,13 @@ class NetState:
         self.owners = self._find_owners()
         self.weight_ops = WeightOps()
         self.seed = graph.seed
-        self.counts = np.zeros(len(graph.nodes), np.int64)  # of each node's forward calls
-        self.origins = self.counts.copy()  # random numbers are counted from here
+        self.counts = CallCounts([0] * len(graph.nodes))
+        self.origins = [0] * len(graph.nodes)  # random numbers are counted from here
         self.carried: dict[int, list[Array]] = {}  # the states of recurrent layers
         self.writers: dict[int, int] = {}  # the node whose top each in-place blob now holds
         self.latest: list[Any] = [None] * len(graph.nodes)  # the pass in which each traced node last ran
+        self.last_plan: Any = None  # of the very last of those
+        self.replay: Any = None  # of that pass, if it can be played again
 
     def _make_blobs(self) -> list[Blob]:
         blobs: dict[int, Blob] = {}
@@ -80,7 +107,7 @@ class NetState:
 
     def key(self, node: int, ops: Ops) -> np.ndarray:
         """For the node's coming forward call."""
-        return ops.key(self.seed, node, int(self.counts[node] - self.origins[node]))
+        return ops.key(self.seed, node, self.counts.of(node) - self.origins[node])
 
     def is_hidden(self, node: Node, part: int) -> bool:
         """Whether a bottom has been overwritten in place, so that its blob no longer shows it."""

@@ -25,6 +25,14 @@ class Executable(ABC):
     def run(self, arrays: Arrays) -> None:
         """Add the outputs to what `stage` gave. All of them may be written over by the next `stage`."""
 
+    def can_replay(self, arrays: Arrays) -> bool:
+        """Whether `run` may have again what `stage` gave, and will put its outputs in the same memory."""
+        return False
+
+    def restage(self, index: int, array: Array, stamp: int) -> bool:
+        """Before such a run, take one input anew, unless it is laid out otherwise than the last."""
+        return False
+
     def release(self) -> None:  # noqa: B027
         """Let go of what it keeps between runs."""
 
@@ -38,6 +46,14 @@ class Transaction(ABC):
     @abstractmethod
     def prepare(self, inputs: Sequence[Array]) -> None:
         """Do all that can fail."""
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether `prepare_again` may stand for `prepare` with the same arrays. The outputs stay too."""
+        return False
+
+    def prepare_again(self) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def commit(self) -> None: ...

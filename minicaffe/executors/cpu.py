@@ -25,11 +25,16 @@ from minicaffe.executors.cpu_interpreter import CpuInterpreter
 from minicaffe.program import passes
 from minicaffe.program.interpreter import CONVOLUTIONS, Arrays
 from minicaffe.program.ir import WRITES, Address, Program, Value
-from minicaffe.synced_array import UNSTABLE
+from minicaffe.synced_array import SMALL, UNSTABLE
 
 LARGE = 1 << 25  # bytes of scratch that are given up, sooner than held beside as many again
 
 _strides = operator.attrgetter("strides")
+
+
+@np.errstate(all="ignore")
+def _play_quietly(tape: Tape) -> None:
+    threads.play(tape)
 
 
 class Scratch:
@@ -133,7 +138,7 @@ class CpuExecutable(Executable):
         self._arrays: Arrays = {}  # the tape's own: copied inputs, and outputs
         self._pinned: Sequence[Array] = ()
         self._strides: list[Any] = []  # of the copied inputs, which decide the order of some sums
-        self._stamps: Sequence[int] = ()
+        self._stamps: list[int] = []
         self._pinned_ids: list[int] = []
         self._repeats = False  # whether a tape of the last run would have served for this one
 
@@ -148,27 +153,38 @@ class CpuExecutable(Executable):
             and is_alike
             and (pinned is self._pinned or all(map(operator.is_, pinned, self._pinned)))
         ):
-            before, self._stamps = self._stamps, [UNSTABLE] * len(stamps)
-            for value, array, stamp, last in zip(self.copied, copied, stamps, before):
-                if stamp != last or stamp == UNSTABLE:
-                    copy(self._arrays[value], array)
-            self._stamps = stamps
+            for index, stamp in enumerate(stamps):
+                if stamp != self._stamps[index] or stamp == UNSTABLE:
+                    self.restage(index, copied[index], stamp)
             return self._arrays
         self.release()
         ids = list(map(id, pinned))
         self._repeats = is_alike and ids == self._pinned_ids
-        self._pinned, self._pinned_ids, self._strides, self._stamps = pinned, ids, strides, stamps
+        self._pinned, self._pinned_ids, self._strides, self._stamps = pinned, ids, strides, list(stamps)
         if not is_alike:
             self._lifetimes = self._placement = None
         copies = map(self._executor.ops.copy, copied)
         return using(memory.lasting if self._repeats else memory.pool, None, dict, zip(self.copied, copies))
 
+    def can_replay(self, arrays: Arrays) -> bool:
+        return arrays is self._arrays
+
+    def restage(self, index: int, array: Array, stamp: int) -> bool:
+        if array.strides != self._strides[index]:
+            return False
+        own, self._stamps[index] = self._arrays[self.copied[index]], UNSTABLE
+        if own.size < SMALL:
+            own[...] = array
+        else:
+            copy(own, array)
+        self._stamps[index] = stamp
+        return True
+
     def run(self, arrays: Arrays) -> None:
         if (tape := self.tape) is None:
             self._run_anew(arrays)
         elif tape.has_python:
-            with np.errstate(all="ignore"):
-                threads.play(tape)
+            _play_quietly(tape)
         else:
             threads.play(tape)
 
@@ -244,14 +260,20 @@ class CpuTransaction(Transaction):
             tape.finish()
             self._tape = tape
 
+    @property
+    def can_repeat(self) -> bool:
+        return self._tape is not None
+
+    def prepare_again(self) -> None:
+        self._pending[0] = 1
+
     def _note_calls(self, inputs: Arrays) -> None:
         self._arrays = self._interpreter.run(self.program, inputs)
         clear(self._pending)
 
     def commit(self) -> None:
         assert self._tape is not None
-        with np.errstate(all="ignore") if self._tape.has_python else contextlib.nullcontext():
-            threads.play(self._tape)
+        (_play_quietly if self._tape.has_python else threads.play)(self._tape)
         if not self._repeats:  # it would only keep the gradients alive through the next pass
             self._tape, self._arrays = None, {value: self._arrays[value] for value in self.program.outputs}
 

@@ -26,6 +26,7 @@ from minicaffe.engine.engine import Position
 from minicaffe.engine.execution import Execution
 from minicaffe.engine.plan import Pass, Plan, carried_states
 from minicaffe.engine.segment import Segment
+from minicaffe.engine.state import CallCounts
 from minicaffe.executors.jax import JaxInterpreter, first_failed_check
 from minicaffe.program.ir import DATA, HISTORY, PARAM, PARAM_DIFF, RATES, SECOND_HISTORY, Address, Value
 from minicaffe.solver import divergence
@@ -223,7 +224,7 @@ class Accelerated:
                 change = changes[address] if address in changes else new[address._replace(kind=HISTORY)]
                 self.optimizer.at(address).set(self.ops, change)
         for replica in self.replicas.engines():
-            replica.state.counts[:] = np.add(entry.position.counts, 1)
+            replica.state.counts = CallCounts(count + 1 for count in entry.position.counts)
             if entry.plan.states:
                 arrays = dict(zip(entry.step.shown, self.mesh.part(outputs, replica.device)))
                 replica.state.carried = carried_states(entry.plan.states, arrays.__getitem__)
@@ -292,7 +293,7 @@ class Accelerated:
         execution = Execution(plan.trace, plan.executor, arrays, params, plan.keep)
         for synced in plan.show(execution, is_new=True):
             synced.update_view()
-        self._segment.remember(Pass(plan, execution, ()))
+        self._segment.remember(Pass(plan, execution, []))
 
     def _wind_back(self, queued: Queued, report: np.ndarray) -> Exception:
         """Leave things as the failed iteration found them, past its batch, and give its error."""
@@ -307,7 +308,7 @@ class Accelerated:
         self._show(queued, {address: state.at(address).get(self.ops) for address in self._weights})
         errors = (first_failed_check(queued.plan.program, row[4:].reshape(-1, 2)) for row in report)
         error = next(filter(None, errors), None) or divergence.explain_loss(self.solver.net, queued.iteration)
-        state.counts[:] = np.add(queued.position.counts, 1)
+        state.counts = CallCounts(count + 1 for count in queued.position.counts)
         self.solver._checkpoints.go_back(queued.checkpoint, skips_batch=True)
         return error
 

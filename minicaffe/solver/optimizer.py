@@ -58,6 +58,7 @@ class Optimizer:
     def __init__(self, net: Net, settings: SolverParameter) -> None:
         self.engine, self.parameters, self.settings = net.engine, net.parameters, settings
         self.rule = RULES[settings.type]
+        self.corrects_rate = self.rule in (rules.ADAM, rules.ADAMW)
         learnable, dtype = self.parameters.learnable, self.engine.state.dtype
         self._parts = [(node, part) for node, part, _ in learnable]
         # All the first histories and then all the second, as in a snapshot.
@@ -72,7 +73,7 @@ class Optimizer:
         ]
         self._rates = np.zeros(2)
         self._key: Any = None
-        self._update: Update
+        self.last_update: Update
 
     def constants(self) -> tuple[Any, ...]:
         """The settings that `apply` reads, which a script may change between steps."""
@@ -80,10 +81,13 @@ class Optimizer:
 
     def rates(self, rate: float, iteration: int) -> tuple[float, float]:
         """`rate` with Adam's correction for its averages having started at zero, and `rate` itself."""
-        if self.rule not in (rules.ADAM, rules.ADAMW):
+        if not self.corrects_rate:
             return rate, rate
         s, t = self.settings, iteration + 1
         return rate * math.sqrt(1 - s.momentum2**t) / (1 - s.momentum**t), rate
+
+    def set_rates(self, rate: float, iteration: int) -> None:
+        self._rates[0], self._rates[1] = self.rates(rate, iteration)
 
     def at(self, address: Address) -> SyncedArray:
         return self._histories[address] if address in self._histories else self.engine.state.at(address)
@@ -109,8 +113,8 @@ class Optimizer:
             else (),
         )
         if key != self._key:
-            self._update, self._key = self._lowered(executor, blobs), key
-        return self._update
+            self.last_update, self._key = self._lowered(executor, blobs), key
+        return self.last_update
 
     def _lowered(self, executor: Executor, blobs: Sequence[Blob]) -> Update:
         s, state = self.settings, self.engine.state
@@ -142,14 +146,14 @@ class Optimizer:
         norm = results.pop(Address(NORM), None)
         return Update(transaction, inputs, results, [(self.at(a), v) for a, v in results.items()], idle, norm)
 
-    def apply(self, rates: tuple[float, float], count: Callable[[], None]) -> Array | None:
+    def apply(self, rate: float, iteration: int, count: Callable[[], None]) -> Array | None:
         """Update every parameter, leaving the update in its diff, and call `count`; or else do none of that.
 
         Gives the gradient's norm, if it clips.
         """
         executor = self.engine.executor()
         update, ops, arrays = self.update(executor), executor.ops, []
-        self._rates[:] = rates
+        self.set_rates(rate, iteration)
         for value, synced in update.inputs:
             if synced is None:
                 arrays.append(self._rates)

@@ -109,6 +109,21 @@ def rate_step(s: SolverParameter, iteration: int, current: int) -> int:
     )
 
 
+def next_step_down(s: SolverParameter, iteration: int, current: int) -> float:
+    """The first iteration from that one on at which `rate_step` is not `current`."""
+    match s.lr_policy:
+        case "step":
+            return (current + 1) * s.stepsize if iteration // s.stepsize == current else iteration
+        case "multistep" if current < len(s.stepvalue):
+            return max(s.stepvalue[current], iteration)
+    return math.inf
+
+
+def is_stepwise(s: SolverParameter, iteration: int) -> bool:
+    """Whether from there on the rate changes only when it steps down."""
+    return s.lr_policy in ("fixed", "step", "multistep") and iteration >= s.warmup_iter
+
+
 def rate(s: SolverParameter, iteration: int, step: int) -> float:
     warmed = (iteration + 1) / s.warmup_iter if iteration < s.warmup_iter else 1
     return _policy_rate(s, iteration, step) * warmed

@@ -26,7 +26,7 @@ from minicaffe.formats.state import Progress, State, read_state
 from minicaffe.log import logger
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import SolverParameter
-from minicaffe.solver import divergence, settings, signals
+from minicaffe.solver import divergence, playback, settings, signals
 from minicaffe.solver.optimizer import Optimizer
 from minicaffe.solver.progress import progress_of, resume
 from minicaffe.solver.scores import Scores
@@ -86,6 +86,7 @@ class Solver:
         self._stop_wanted = self._snapshot_wanted = self._policy_checked = False
         self._votes: set[str] = set()  # requests that several ranks must first hear of
         self._accelerated: Accelerated | None = None
+        self._playback: playback.Playback | None = None
         self._saved_iter: int | None = None
         self.observers: list[Observer] = []
         self.stopped_early = False
@@ -175,7 +176,7 @@ class Solver:
                         lock.run_with_sharers(gpu.queue, rate, self._iter + 1 == end)
                     else:
                         self._settle()
-                        self._notify(lock.run_with_sharers(self._iterate, gpu), rate)
+                        self._notify(lock.run_with_sharers(self._advance, gpu, end, rate), rate)
                     if self._is_due(param.snapshot) or self._snapshot_wanted:
                         self.snapshot()
                 if self._stop_wanted:
@@ -205,6 +206,31 @@ class Solver:
         for observer in self.observers:
             observer.on_step(self, loss, rate)
 
+    def _advance(self, gpu: Accelerated | None, end: int, rate: float) -> float:
+        """By one iteration, or by several if nothing falls due among them. Gives the last loss."""
+        if self._playback and (stop := self._quiet_until(end)) > self._iter and self._playback.is_valid(self):
+            loss = self._playback.run(self, stop, rate)
+        else:
+            self._playback = None
+            loss = self._iterate(gpu)
+            self._playback = None if gpu else playback.of_last_iteration(self)
+        if self._is_due(divergence.WEIGHT_CHECK_INTERVAL):
+            divergence.check_weights(self.net, self._iter)
+        return loss
+
+    def _quiet_until(self, end: int) -> int:
+        """The first iteration that logs, or that must wait for a test, a snapshot, a check or an observer."""
+        param, now = self.param, self._iter
+        if (
+            self._is_due(param.display)
+            or (step_down := settings.next_step_down(param, now, self._rate_step)) == now
+        ):
+            return now
+        if self.observers or end == now + 1:
+            return now + 1
+        intervals = param.display, param.test_interval, param.snapshot, divergence.WEIGHT_CHECK_INTERVAL
+        return int(min(end, step_down, *((now // every + 1) * every for every in intervals if every > 0)))
+
     def _iterate(self, gpu: Accelerated | None) -> float:
         net, iteration, checkpoint = self.net, self._iter, self._checkpoints.take()
         try:
@@ -221,8 +247,6 @@ class Solver:
             if self._iter == iteration:  # a batch that was refused would only be refused again
                 self._checkpoints.go_back(checkpoint, skips_batch=isinstance(error, CaffeError))
             raise
-        if self._is_due(divergence.WEIGHT_CHECK_INTERVAL):
-            divergence.check_weights(net, self._iter)
         return loss
 
     def _gradients(self, net: Net) -> float:
@@ -256,8 +280,7 @@ class Solver:
         def count() -> None:
             self._iter, self._rate_step = iteration + 1, step
 
-        rates = self._optimizer.rates(rate, iteration)
-        norm = self.net.engine.lock.run_with_sharers(self._optimizer.apply, rates, count)
+        norm = self.net.engine.lock.run_with_sharers(self._optimizer.apply, rate, iteration, count)
         self._log_update(iteration, rate, step != before, norm)
 
     def _log_update(self, iteration: int, rate: float, is_new_step: bool, norm: Any) -> None:

@@ -13,6 +13,7 @@ from sketch import SCALE, conv, dense, shaped
 
 from minicaffe.backends.cpu.runtime import arena
 from minicaffe.executors.cpu import Scratch
+from minicaffe.solver import playback
 
 BODY = f"""
     c Convolution x > c {conv(4, 3)}
@@ -24,6 +25,7 @@ BODY = f"""
     loss EuclideanLoss f,y > loss"""
 NOISE = 'shape { dim: [4, 2, 6, 6] } shape { dim: [4, 2] } data_filler { type: "gaussian" }'
 TRAINED = f"in DummyData > x,y dummy_data_param {{ {NOISE} }} {BODY}"
+WITHOUT_STATISTICS = TRAINED.replace("n BatchNorm", "n TanH")
 SERVED = f"""
     in Input > x {shaped((2, 3, 16, 16))}
     c Convolution x > c {conv(16, 3)}
@@ -40,22 +42,23 @@ def state(solver):
     return solver.iter, solver.lr, [array.tobytes() for array in arrays]
 
 
-def unbroken(settings, iterations):
+def unbroken(settings, iterations, layers=TRAINED):
     """The state after each count of iterations."""
-    solver = sketch.solver(TRAINED, settings)
+    solver = sketch.solver(layers, settings)
     return [state(solver), *((solver.step(1), state(solver))[1] for _ in range(iterations))]
 
 
-def step_until(solver, moment, error):
-    """One step, with `error` raised at that moment. Gives the count of moments, and what was caught.
+def step_until(solver, moment, error, iterations=1):
+    """One `step`, with `error` raised at that moment. Gives the count of moments, and what was caught.
 
-    The moments are where Python handles signals: a function starts, or a built-in one returns.
+    The moments are where Python handles signals: a function starts, or a built-in one returns. Those in
+    `logging` are left out, since it can then keep a lock for good, which other threads would wait for.
     """
     count = 0
 
     def watch(frame, event, _):
         nonlocal count
-        if event in ("call", "c_return"):
+        if event in ("call", "c_return") and frame.f_globals.get("__name__") != "logging":
             count += 1
             if count == moment:
                 raise error
@@ -63,7 +66,7 @@ def step_until(solver, moment, error):
     gc.disable()  # or other tests' finalizers would be counted, and cut short
     try:
         sys.setprofile(watch)
-        solver.step(1)
+        solver.step(iterations)
         sys.setprofile(None)
     except error as caught:
         return count, caught
@@ -96,6 +99,26 @@ def test_a_step_that_is_cut_short_leaves_a_whole_iteration(settings, error, befo
         assert state(solver) == wanted[-1], moment
         del caught
     assert before in reached
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("layers", [TRAINED, WITHOUT_STATISTICS], ids=["BatchNorm", "no statistics"])
+def test_played_iterations_that_are_cut_short_leave_a_whole_one(layers, monkeypatch):
+    monkeypatch.setattr(playback, "LONGEST_RUN", 60)
+    solver = sketch.solver(layers, SGD)
+    solver.step(6)
+    moments, _ = step_until(solver, None, KeyboardInterrupt, 2)
+    found, done = [], set()
+    for moment in range(1, moments):
+        start = solver.iter
+        assert solver._playback.is_valid(solver)
+        step_until(solver, moment, KeyboardInterrupt, 2)
+        done.add(solver.iter - start)
+        found.append(state(solver))
+        solver.step(3)
+    wanted = unbroken(SGD, solver.iter, layers)
+    assert [*found, state(solver)] == [*(wanted[iteration] for iteration, *_ in found), wanted[-1]]
+    assert done == {0, 1, 2}
 
 
 def restless_threads():

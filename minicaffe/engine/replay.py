@@ -1,0 +1,70 @@
+"""A segment's last pass again, when nothing has changed but the values of its inputs."""
+
+from __future__ import annotations
+
+from minicaffe.engine.plan import Pass
+from minicaffe.engine.state import NetState
+from minicaffe.program.ir import DATA, KEYS, STATE
+
+
+def can_replay(state: NetState, record: Pass) -> bool:
+    plan = record.plan
+    return (
+        plan.executable.can_replay(record.execution.arrays)
+        and not plan.states
+        and not any(
+            kind == STATE or (kind == DATA and state.blobs[index].own_shape is not None)
+            for kind, index, _ in plan.reads
+        )
+    )
+
+
+class Replay:
+    """It leaves the net's record of that pass in place, and neither reads nor writes the parameters' state.
+
+    So it is valid only while it is `state.replay`, and its user must know that the parameters are where they
+    were, and that the steady ones are unchanged.
+    """
+
+    def __init__(self, state: NetState, record: Pass, nodes: frozenset[int]) -> None:
+        plan = self.plan = record.plan
+        self.state, self.record, self._nodes = state, record, nodes
+        self._inputs = [
+            (index, state.at(address), value.shape)
+            for index, (address, value) in enumerate(zip(plan.reads, plan.copied))
+            if address.kind != KEYS
+        ]
+        self._keys = [index for index, address in enumerate(plan.reads) if address.kind == KEYS]
+        self._loss = None if plan.loss is None else record.execution.arrays[plan.loss]
+
+    def run(self) -> float | None:
+        """Gives the loss, or None if the pass needs another plan or another tape."""
+        plan, execution, stamps = self.plan, self.record.execution, self.record.input_stamps
+        executable, ops = plan.executable, plan.executor.ops
+        if len(plan.keep) != plan.kept_names or not executable.can_replay(execution.arrays):
+            return None
+        news, watched = [], None  # all are read before any is replaced, since one may have to be rebuilt
+        for index, synced, shape in self._inputs:
+            if synced.version != stamps[index]:
+                if synced.shape != shape:
+                    return None
+                news.append((index, synced.stamp, synced.get(ops)))
+        try:
+            for index, stamp, array in news:
+                if not executable.restage(index, array, stamp):
+                    return None
+                stamps[index] = stamp
+            for index in self._keys:
+                executable.restage(index, plan.keys(self.state, ops), stamps[index])
+            if execution.rebuilt:
+                execution.rebuilt = {}
+            watched = plan.show(execution, False)
+            executable.run(execution.arrays)
+        except BaseException:
+            plan.abandon(self.state, execution)
+            raise
+        finally:
+            for synced in watched or ():
+                synced.update_view()
+        self.state.counts.add_pass(self._nodes)
+        return 0.0 if self._loss is None else float(self._loss)
