@@ -28,10 +28,12 @@ class Blob:
 
     @property
     def data(self) -> np.ndarray:
+        """The values. The next pass sees what is written here."""
         return self.data_slot.view().reshape(self.shape)
 
     @property
     def diff(self) -> np.ndarray:
+        """The gradient of the loss by the values."""
         self._fit_diff()
         return self.diff_slot.view().reshape(self.shape)
 
@@ -41,6 +43,7 @@ class Blob:
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         shape, own = self.data_slot.shape, self.own_shape
         return own if own is not None and math.prod(own) == math.prod(shape) else shape
 
@@ -70,6 +73,7 @@ class Blob:
 
     @property
     def count(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     def _legacy(self, axis: int) -> int:
@@ -86,6 +90,7 @@ class Blob:
     width = property(lambda self: self._legacy(3))
 
     def reshape(self, *dims: int) -> None:
+        """Take a new shape. After an input's, the next pass reshapes the rest of the net."""
         shape = tuple(map(operator.index, dims))
         check_size("the blob", shape)
         self.resize(shape)

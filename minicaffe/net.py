@@ -281,15 +281,19 @@ class Net:
         return self.engine.lock.run(self._profiler.program_text)
 
     def before_forward(self, callback: Callback) -> None:
+        """Call `callback(index)` before each layer's forward pass."""
         self._callbacks[0].append(callback)
 
     def after_forward(self, callback: Callback) -> None:
+        """Call `callback(index)` after each layer's forward pass."""
         self._callbacks[1].append(callback)
 
     def before_backward(self, callback: Callback) -> None:
+        """Call `callback(index)` before each layer's backward pass."""
         self._callbacks[2].append(callback)
 
     def after_backward(self, callback: Callback) -> None:
+        """Call `callback(index)` after each layer's backward pass."""
         self._callbacks[3].append(callback)
 
     # Weights
@@ -306,9 +310,11 @@ class Net:
         self.parameters.require_loaded()
 
     def save(self, path: AnyPath) -> None:
+        """Write the weights as a .caffemodel."""
         write_weights(os.fsdecode(path), self.graph.name, self.parameters.saved())
 
     def save_hdf5(self, path: AnyPath) -> None:
+        """Write the weights in Caffe's HDF5 form."""
         write_weights(os.fsdecode(path), self.graph.name, self.parameters.saved(), hdf5=True)
 
     def share_with(self, other: Net) -> None:
@@ -317,6 +323,7 @@ class Net:
         self.engine.lock.run(self.parameters.share, other.parameters)
 
     def clear_param_diffs(self) -> None:
+        """Zero the parameters' diffs, to which `backward` adds."""
         self.engine.lock.run(self.engine.state.clear_param_diffs)
 
     def set_input_arrays(self, data: np.ndarray, labels: np.ndarray) -> None:

@@ -109,6 +109,7 @@ class Solver:
 
     @property
     def iter(self) -> int:
+        """How many iterations have been made."""
         return self._iter
 
     @property
@@ -126,9 +127,11 @@ class Solver:
         return settings.rate_step(self.param, self._iter, self._rate_step)
 
     def add_callback(self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]) -> None:
+        """Call one function as each iteration starts, and the other before its update."""
         self._callbacks.append((on_start, on_gradients_ready))
 
     def share_weights(self, net: Net) -> None:
+        """Make a net use this solver's weights."""
         net.share_with(self.net)
 
     def request_stop(self) -> None:
