@@ -130,10 +130,23 @@ def _check(numbers: tuple[int, ...]) -> None:
 
 
 def set_precision(precision: str) -> None:
-    """How GPU mode multiplies: "float32", which is the default, "tf32" or "bfloat16"."""
+    """How nets multiply: "float32", which is the default, "bfloat16", or on a GPU "tf32".
+
+    Weights, their history, statistics and losses stay in float32.
+    """
     if precision not in PRECISIONS:
         raise CaffeError(f"there is no precision {quoted(precision)}", help=f"use {', '.join(PRECISIONS)}")
     choice.precision = precision
+
+
+@functools.cache
+def cpu_can_use_bfloat16() -> bool:
+    """If not, it says so, once."""
+    from minicaffe.backends.cpu.runtime.emitter import HAS_BFLOAT16
+
+    if not HAS_BFLOAT16:
+        logger.warning("This processor has no instructions for bfloat16, so it computes in float32.")
+    return HAS_BFLOAT16
 
 
 def set_plain_execution(enabled: bool) -> None:
@@ -256,9 +269,12 @@ class Hardware:
             set_device(solver_gpu)
             set_mode_gpu()
         if not choice.gpu:
-            if self.precision not in (None, "float32"):
-                logger.warning("--precision has no effect on the CPU, which computes in float32.")
+            set_precision(self.precision or "float32")
             logger.info("Use CPU.")
+            if self.precision == "tf32":
+                logger.warning("Only GPUs have tf32, so this computes in float32.")
+            elif self.precision == "bfloat16" and cpu_can_use_bfloat16():
+                logger.info("Computing in bfloat16.", extra={"headline": True})
             return
         device, listing = available()[choice.numbers[0]], ", ".join(map(str, choice.numbers))
         logger.info("Using GPUs %s" if trains else "Use GPU with device ID %s", listing)

@@ -93,10 +93,7 @@ def product_plus(xp: Any, a: Array, b: Array, c: Array) -> Array:
 
 
 class Ops(ABC):
-    """One back end at one precision.
-
-    `slope`, where it is given, applies a ReLU or a PReLU to the result.
-    """
+    """One back end at one precision."""
 
     xp: Any  # numpy, or a module that mirrors it
     dtype: np.dtype[Any]
@@ -182,7 +179,7 @@ class Ops(ABC):
     # Products
 
     @abstractmethod
-    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: Slope = None) -> Array:
+    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         """`a @ b + bias`, for matrices. Pass a transposed one as `w.T`."""
 
     def squared_norm(self, x: Array) -> Array:
@@ -212,7 +209,6 @@ class Ops(ABC):
         window: Window,
         groups: int,
         bias: Array | None = None,
-        slope: Slope = None,
         exact: bool = False,
     ) -> Array:
         """Cross-correlate over one or more spatial axes, giving `window.positions` of them.
@@ -273,9 +269,7 @@ class Ops(ABC):
     # Arithmetic with one coefficient for each channel (axis 1)
 
     @abstractmethod
-    def affine(
-        self, x: Array, scale: Array, shift: Array, slope: Slope = None, centre: Array | None = None
-    ) -> Array:
+    def affine(self, x: Array, scale: Array, shift: Array, centre: Array | None = None) -> Array:
         """scale x + shift. If that is scale (x - `centre`), saying so lets its gradient be simplified."""
 
     @abstractmethod
@@ -312,7 +306,7 @@ class Ops(ABC):
         return self.elementwise(_quotient, powers, self.total(identity, (axis,), powers))
 
     @abstractmethod
-    def add(self, a: Array, b: Array, slope: Slope = None) -> Array:
+    def add(self, a: Array, b: Array) -> Array:
         """a + b, for equal shapes."""
 
     @abstractmethod
@@ -339,7 +333,7 @@ class Ops(ABC):
 
 
 class Gate(NamedTuple):
-    """The ReLU of an earlier `affine(x, scale, shift, slope)`."""
+    """The ReLU of an earlier `affine(x, scale, shift)`."""
 
     scale: Array
     shift: Array

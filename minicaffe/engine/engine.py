@@ -64,9 +64,14 @@ class Engine:
 
     def executor(self) -> Executor:
         """For the back end and the settings that are chosen now."""
-        key = backends.current(self.state.dtype, self.device), choice.is_plain, choice.winograd
+        key = (
+            backends.current(self.state.dtype, self.device),
+            choice.is_plain,
+            choice.precision,
+            choice.winograd,
+        )
         if (executor := self._executors.get(key)) is None:
-            executor = self._executors[key] = executor_for(*key[:2])
+            executor = self._executors[key] = executor_for(*key[:3])
         if self._seed_epoch != seeds.epoch():
             self.position = self.position._replace(seed=seeds.next_seed(), origins=self.state.counts.all())
         return executor

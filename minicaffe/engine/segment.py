@@ -156,7 +156,7 @@ class Segment:
                 lowering.forward(self.nodes, exact | self._exact)
                 if needs:
                     lowering.backward(_backward_order(self.nodes, needs), needs, self._accumulating(request))
-            trace = lowering.trace
+            trace = executor.specialize(lowering.trace, state.graph.phase == TEST)
         return cache.add(
             request, Plan(state, binding, executor, trace, Wants(self._wanted, cache.keep, (), self.tick))
         )
@@ -229,7 +229,7 @@ class Segment:
             with lowering.tracer.tracing():
                 lowering.resume(nodes[::-1], earlier, edits)
                 lowering.backward(nodes, needs, self._accumulating(request))
-            trace = lowering.trace
+            trace = executor.specialize(lowering.trace, state.graph.phase == TEST)
         wants = Wants(None, self._backward.keep, self._outdated(records, edits), self.tick)
         return self._backward.add(request, Plan(state, binding, executor, trace, wants)), records
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from minicaffe.backends.devices import cpu_can_use_bfloat16
 from minicaffe.backends.ops import Ops
 from minicaffe.executors.base import Executor
 
 
-def executor_for(ops: Ops, is_plain: bool) -> Executor:
+def executor_for(ops: Ops, is_plain: bool, precision: str = "float32") -> Executor:
     """A new one. Each kind is imported here, since Numba and JAX are slow to load."""
     if ops.compiles:
         from minicaffe.executors.jax import JaxExecutor
@@ -14,4 +15,4 @@ def executor_for(ops: Ops, is_plain: bool) -> Executor:
         return JaxExecutor(ops, is_plain)
     from minicaffe.executors.cpu import CpuExecutor
 
-    return CpuExecutor(ops, is_plain)
+    return CpuExecutor(ops, is_plain, precision == "bfloat16" and cpu_can_use_bfloat16())

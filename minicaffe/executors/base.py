@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from minicaffe.backends.ops import Array, Ops
 from minicaffe.program.interpreter import Arrays
 from minicaffe.program.ir import Address, Program, Value
+from minicaffe.program.lower import Trace
 
 
 class Executable(ABC):
@@ -69,6 +70,10 @@ class Executor(ABC):
 
     def __init__(self, ops: Ops, is_plain: bool) -> None:
         self.ops, self.is_plain = ops, is_plain
+
+    def specialize(self, trace: Trace, is_test: bool) -> Trace:
+        """Choose the types that a new trace computes in."""
+        return trace
 
     def optimize(self, program: Program, gradients: Collection[Value] = ()) -> Program:
         """The passes that suit the back end. The `gradients` go to parameters' diffs and nowhere else."""

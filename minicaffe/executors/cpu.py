@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from minicaffe.backends.cpu.elementwise.activations import as_epilogue
 from minicaffe.backends.cpu.elementwise.formula import has_kernel
 from minicaffe.backends.cpu.runtime import arena, memory, threads
 from minicaffe.backends.cpu.runtime.recording import Tape, using
@@ -22,9 +23,10 @@ from minicaffe.backends.cpu.runtime.strided import clear, copy
 from minicaffe.backends.ops import Array, Cache, Ops
 from minicaffe.executors.base import Executable, Executor, Transaction
 from minicaffe.executors.cpu_interpreter import CpuInterpreter
-from minicaffe.program import passes
-from minicaffe.program.interpreter import CONVOLUTIONS, Arrays
+from minicaffe.program import bfloat16, epilogues, integers, passes
+from minicaffe.program.interpreter import PRODUCTS, Arrays
 from minicaffe.program.ir import WRITES, Address, Program, Value
+from minicaffe.program.lower import Trace
 from minicaffe.synced_array import SMALL, UNSTABLE
 
 LARGE = 1 << 25  # bytes of scratch that are given up, sooner than held beside as many again
@@ -63,23 +65,34 @@ class Scratch:
 
 
 class CpuExecutor(Executor):
-    def __init__(self, ops: Ops, is_plain: bool) -> None:
+    def __init__(self, ops: Ops, is_plain: bool, in_bfloat16: bool = False) -> None:
         super().__init__(ops, is_plain)
+        self.in_bfloat16 = in_bfloat16
         self.scratch = Scratch()
         self._versions: dict[Address, int] = {}
         self._prepared: weakref.WeakKeyDictionary[Value, Array] = weakref.WeakKeyDictionary()
         self._caches: weakref.WeakKeyDictionary[Value, Cache] = weakref.WeakKeyDictionary()
 
+    def specialize(self, trace: Trace, is_test: bool) -> Trace:
+        if self.ops.dtype == np.float32:
+            if not self.is_plain and any(op.kind == "quantize" for op in trace.ops):
+                trace.ops = integers.use_integers(trace.ops, trace.producers)
+            elif self.in_bfloat16:
+                trace.ops = bfloat16.round_operands(trace.ops, trace.producers, is_test)
+        return trace
+
     def optimize(self, program: Program, gradients: Collection[Value] = ()) -> Program:
         if self.is_plain:
             return program
         kinds = {op.kind for op in program.ops}
-        if "rectify" in kinds:
-            program = passes.fuse_relu(program)
+        if not kinds.isdisjoint(epilogues.STEPS):
+            program = epilogues.fuse_epilogues(program, as_epilogue)
         if "elementwise" in kinds or "scan" in kinds:
             program = passes.fuse_elementwise(program, has_kernel)
         if "max_pool" in kinds:
             program = passes.drop_winners(program)
+        if "concatenate" in kinds:
+            program = epilogues.concatenate_in_place(program)
         return passes.defer_weight_grads(program, gradients) if gradients else program
 
     def evaluate(self, program: Program, arrays: Arrays) -> Arrays:
@@ -96,7 +109,7 @@ class CpuExecutor(Executor):
     def compile(
         self, program: Program, copied: Sequence[Value], pinned: Sequence[Value], steady: Collection[Value]
     ) -> Executable:
-        weights = [op.args[1] for op in program.ops if op.kind in CONVOLUTIONS and type(op.args[1]) is Value]
+        weights = [op.args[1] for op in program.ops if op.kind in PRODUCTS and type(op.args[1]) is Value]
         caches = {value: self._caches.setdefault(value, {}) for value in weights if value in steady}
         return CpuExecutable(self, program, copied, pinned, caches)
 

@@ -27,12 +27,12 @@ class JaxInterpreter(Interpreter):
         self._by_precision = ops, ops.allowing_bfloat16()
         self._rows: list[Array] = []
 
-    def call(self, op: Op, args: list[Any]) -> Any:
+    def call(self, op: Op, args: list[Any], options: dict[str, Any]) -> Any:
         self.ops = self._by_precision[op.origin.allows_bfloat16]
         if self._by_precision[1] is not self.ops:
             args = mapped(_widened, jax.Array, args)
         if op.kind != "check":
-            return super().call(op, args)
+            return super().call(op, args, options)
         bad, values = map(jnp.ravel, args[:2])
         self._rows.append(
             jnp.stack([bad.any(), to_float32(values)[bad.argmax()]]) if bad.size else jnp.zeros(2)

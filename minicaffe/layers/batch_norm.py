@@ -34,7 +34,7 @@ class Normalization(NamedTuple):
         return self._replace(scale=self.scale * gamma, shift=shift if beta is None else shift + beta)
 
     def forward(self, ops: Ops, x: Array) -> Array:
-        return ops.affine(x, self.scale, self.shift, None, self.mean if self.scale is self.gain else None)
+        return ops.affine(x, self.scale, self.shift, self.mean if self.scale is self.gain else None)
 
     def backward(
         self, ops: Ops, x: Array, dy: Array, for_x: bool, for_params: bool, gamma: Array | None = None

@@ -41,9 +41,9 @@ class InnerProduct(Layer):
         return [weights, Param((self.outputs,), self.settings.bias_filler)][: 1 + self.settings.bias_term]
 
     def forward(self, run: Run, x: Array, w: Array, bias: Array | None = None) -> tuple[Array, Any]:
-        if self.spec.inner_product_param.int8_weights:
-            w = run.ops.round_weights(w, int(self.transposed))
         lead, matrix = x.shape[: self.settings.axis], w if self.transposed else w.T
+        if self.spec.inner_product_param.int8_weights:
+            matrix = run.ops.round_weights(matrix, 1)
         rows = run.ops.reshape(x, (math.prod(lead), len(matrix)))
         return run.ops.matmul(rows, matrix, bias).reshape(*lead, self.outputs), (rows, matrix, x.shape)
 

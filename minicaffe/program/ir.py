@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minicaffe.backends.epilogue import BFLOAT16, NOTHING, Epilogue
 from minicaffe.backends.ops import Shape, Window
 from minicaffe.trees import BRANCHES, leaves
 
@@ -60,12 +61,22 @@ class Origin(NamedTuple):
 
 
 class Op:
-    """`outputs = kind(*args)`. A kind is a method of `Ops`, or one that `interpreter.py` defines."""
+    """`outputs = kind(*args)`. A kind is a method of `Ops`, or one that `interpreter.py` defines.
 
-    __slots__ = ("__weakref__", "args", "inputs", "is_flat", "kind", "origin", "outputs")
+    Only programs for the CPU have an `epilogue`.
+    """
 
-    def __init__(self, kind: str, args: tuple[Any, ...], outputs: tuple[Value, ...], origin: Origin) -> None:
-        self.kind, self.args, self.outputs, self.origin = kind, args, outputs, origin
+    __slots__ = ("__weakref__", "args", "epilogue", "inputs", "is_flat", "kind", "origin", "outputs")
+
+    def __init__(
+        self,
+        kind: str,
+        args: tuple[Any, ...],
+        outputs: tuple[Value, ...],
+        origin: Origin,
+        epilogue: Epilogue = NOTHING,
+    ) -> None:
+        self.kind, self.args, self.outputs, self.origin, self.epilogue = kind, args, outputs, origin, epilogue
         self.inputs: list[Value] = []  # the values among `args`, in lists and tuples too
         self.is_flat = True  # none is in a list or a tuple
         for arg in args:
@@ -74,6 +85,8 @@ class Op:
             elif type(arg) is not Window and isinstance(arg, BRANCHES) and (nested := leaves(Value, arg)):
                 self.inputs += nested
                 self.is_flat = False
+        if epilogue is not NOTHING:
+            self.inputs += leaves(Value, epilogue)
 
 
 class Program(NamedTuple):
@@ -97,6 +110,7 @@ class Program(NamedTuple):
             lines.append(f"{names[value]} = {where} : {_type_text(value)}")
         for op in self.ops:
             call = f"{op.kind}({', '.join(_arg_text(arg, names) for arg in _shown(op.args))})"
+            call += "".join(f" | {step}" for step in _steps(op.epilogue, names))
             for value in op.outputs:
                 names[value] = f"%{len(names)}"
             if op.outputs:
@@ -127,9 +141,21 @@ def _label(address: Address) -> str:
     return f"{address.kind} {address.index}" + (f".{address.part}" if address.part else "")
 
 
+def _dtype_text(dtype: np.dtype[Any]) -> str:
+    return (
+        "bool" if dtype.kind == "b" else "bf16" if dtype == BFLOAT16 else f"{dtype.kind}{8 * dtype.itemsize}"
+    )
+
+
 def _type_text(value: Value) -> str:
-    kind = "bool" if value.dtype.kind == "b" else f"{value.dtype.kind}{8 * value.dtype.itemsize}"
-    return f"{kind}[{','.join(map(str, value.shape))}]"
+    return f"{_dtype_text(value.dtype)}[{','.join(map(str, value.shape))}]"
+
+
+def _steps(epilogue: Epilogue, names: Mapping[Value, str]) -> Iterator[str]:
+    words = "dequantize", "add", "dequantized", "rectify", "clip", "hard_swish", None, "quantize", "into"
+    for word, setting in zip(words, epilogue, strict=True):
+        if word and setting is not None and setting is not False:
+            yield word if setting is True else f"{word} {_arg_text(setting, names)}"
 
 
 def _shown(args: Sequence[Any]) -> Iterator[Any]:
@@ -155,6 +181,8 @@ def _arg_text(arg: Any, names: Mapping[Value, str]) -> str:
         return f"[{', '.join(_arg_text(item, names) for item in arg)}]"
     if isinstance(arg, np.ndarray):
         return f"{arg.flat[0]:g}" if arg.size and (arg == arg.flat[0]).all() else "constant"
+    if isinstance(arg, np.dtype):
+        return _dtype_text(arg)
     if isinstance(arg, float):
         return f"{arg:g}"
     return getattr(arg, "__name__", None) or str(arg)

@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any
 
+from minicaffe.backends.epilogue import NOTHING
 from minicaffe.program import numpy_ops, shapes
 from minicaffe.program.formulas import OPERANDS, Formula, expression
 from minicaffe.program.ir import EFFECTS, WRITES, Address, Loop, Op, Program, Value
-
-_SLOPE = {"convolve": 5, "matmul": 3, "affine": 3, "add": 2}  # the argument that adds a ReLU to the store
 
 
 def eliminate_dead_code(
@@ -57,13 +56,13 @@ def _replaced(op: Op, kind: str, args: Sequence[Any], outputs: Sequence[Value]) 
     return Op(kind, tuple(args), tuple(outputs), op.origin)
 
 
-def _uses(program: Program) -> Counter[Value]:
+def count_uses(program: Program) -> Counter[Value]:
     return Counter(itertools.chain(program.outputs, *[op.inputs for op in program.ops]))
 
 
 def _fuse(program: Program, join: Callable[[Op, Op], Op | None], kinds: Container[str]) -> Program:
     """Offer `join` each op of those `kinds`, with each op that makes a value for it alone."""
-    uses, ops = _uses(program), dict[Op, None]()
+    uses, ops = count_uses(program), dict[Op, None]()
     producers: dict[Value, Op] = {}
     for op in program.ops:
         for value in dict.fromkeys(op.inputs) if op.kind in kinds else ():
@@ -77,22 +76,6 @@ def _fuse(program: Program, join: Callable[[Op, Op], Op | None], kinds: Containe
         if len(op.outputs) == 1:
             producers[op.outputs[0]] = op
     return Program(list(ops), program.outputs)
-
-
-def fuse_relu(program: Program) -> Program:
-    """A ReLU or a PReLU goes into the store of the op before it."""
-
-    def join(first: Op, relu: Op) -> Op | None:
-        if (
-            (slope := _SLOPE.get(first.kind)) is None
-            or first.args[slope] is not None
-            or first.outputs[0] is not relu.args[0]
-        ):
-            return None
-        args = (*first.args[:slope], relu.args[1], *first.args[slope + 1 :])
-        return _replaced(first, first.kind, args, relu.outputs)
-
-    return _fuse(program, join, ("rectify",))
 
 
 def fuse_elementwise(program: Program, has_kernel: Callable[[Formula, Sequence[Any]], bool]) -> Program:
@@ -134,7 +117,7 @@ def _with_body(op: Op, change: Callable[[Program], Program]) -> Op:
 
 def drop_winners(program: Program) -> Program:
     """Max pooling need not say where each maximum was, if no gradient asks."""
-    uses = _uses(program)
+    uses = count_uses(program)
     ops = [
         _replaced(op, "max_pool_values", op.args, op.outputs[:1])
         if op.kind == "max_pool" and not uses[op.outputs[1]]
@@ -146,11 +129,11 @@ def drop_winners(program: Program) -> Program:
 
 def defer_weight_grads(program: Program, gradients: Collection[Value]) -> Program:
     """A product that is only one of these `gradients` may be left for the update, and never stored."""
-    uses = _uses(program)
+    uses = count_uses(program)
 
     def is_only_a_gradient(op: Op) -> bool:
         [value] = op.outputs
-        return op.args[2] is None and op.args[3] is None and value in gradients and uses[value] == 1
+        return op.args[2] is None and op.epilogue is NOTHING and value in gradients and uses[value] == 1
 
     ops = [
         _replaced(op, "weight_grad", op.args[:2], op.outputs)

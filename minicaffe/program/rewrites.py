@@ -41,17 +41,17 @@ def merge_affine(t: Tracer, formula: Any, *arrays: Any) -> Found:
     """Scale or Bias after BatchNorm is one affine map."""
     if formula not in (product, product_plus, plus) or not (first := _sole_source(t, "affine", arrays[0])):
         return None
-    x, scale, shift, slope, _ = first.args
-    if slope is not None or not all(_spreads_over_channels(operand, x) for operand in arrays[1:]):
+    x, scale, shift, _ = first.args
+    if not all(_spreads_over_channels(operand, x) for operand in arrays[1:]):
         return None
     vectors = [_vector(t, operand) for operand in arrays[1:]]
     scale = scale if formula is plus else t.formula(product, scale, vectors[0])
-    return list(t.add_op("affine", x, scale, t.formula(formula, shift, *vectors), None, None))
+    return list(t.add_op("affine", x, scale, t.formula(formula, shift, *vectors), None))
 
 
-def fold_affine(t: Tracer, x: Any, scale: Any, shift: Any, slope: Any, centre: Any) -> Found:
+def fold_affine(t: Tracer, x: Any, scale: Any, shift: Any, centre: Any) -> Found:
     """Fixed statistics go into the weights of the convolution before them."""
-    return None if slope is not None else _fold(t, x, product_plus, [scale, shift])
+    return _fold(t, x, product_plus, [scale, shift])
 
 
 def fold_scale(t: Tracer, formula: Any, *arrays: Any) -> Found:
@@ -67,8 +67,8 @@ def fold_scale(t: Tracer, formula: Any, *arrays: Any) -> Found:
 def _fold(t: Tracer, y: Any, formula: Any, vectors: list[Any]) -> Found:
     if not (convolution := _sole_source(t, "convolve", y)):
         return None
-    x, weights, window, groups, bias, slope, exact = convolution.args
-    if exact or slope is not None or not all(getattr(v, "params", None) for v in (weights, *vectors)):
+    x, weights, window, groups, bias, exact = convolution.args
+    if exact or not all(getattr(v, "params", None) for v in (weights, *vectors)):
         return None
     if formula is not plus:
         spread = t.reshaped(vectors[0], (y.shape[1], *[1] * (len(weights.shape) - 1)))
@@ -78,7 +78,7 @@ def _fold(t: Tracer, y: Any, formula: Any, vectors: list[Any]) -> Found:
     elif formula is not product:
         bias = vectors[-1]
     layer, t.origin = t.origin, convolution.origin
-    folded = t.add_op("convolve", x, weights, window, groups, bias, None, False)
+    folded = t.add_op("convolve", x, weights, window, groups, bias, False)
     t.origin = layer
     return list(folded)
 
@@ -102,7 +102,7 @@ def _gated(t: Tracer, dz: Any, x: Any) -> tuple[Value, Gate] | None:
     if (relu := t.made_by("rectify", signs)) and isinstance(relu.args[1], float) and relu.args[1] >= 0:
         signs = relu.args[0]
     affine = t.made_by("affine", signs)
-    if affine and affine.args[0] is x and affine.args[3] is None:
+    if affine and affine.args[0] is x:
         return dy, Gate(affine.args[1], affine.args[2], slope)
     return None
 
@@ -132,8 +132,8 @@ def scale_gradient(t: Tracer, formula: Any, axes: Shape, *arrays: Any) -> Found:
     if formula is identity and (sums := _recent_sums(t, dy)):
         return [t.reshaped(sums.outputs[0], shape)]
     if formula is product and (affine := t.made_by("affine", arrays[1])):
-        x, gain, _, slope, centre = affine.args
-        if slope is None and centre is not None and x.shape == dy.shape:
+        x, gain, _, centre = affine.args
+        if centre is not None and x.shape == dy.shape:
             spread = t.add_op("affine_grad_sums", dy, x, centre, None)[1]
             return [t.reshaped(t.formula(product, spread, gain), shape)]
     return None

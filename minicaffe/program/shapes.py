@@ -46,11 +46,6 @@ def _per_channel(x: Shaped, *vectors: Shaped | None) -> None:
     require(len(x.shape) > 1 and all(v is None or v.shape == x.shape[1:2] for v in vectors))
 
 
-def _rectified(shape: Shape, slope: Shaped) -> list[Shape]:
-    require(slope is None or isinstance(slope, int | float) or (len(shape) > 1 and slope.shape == shape[1:2]))
-    return [shape]
-
-
 @functools.lru_cache(maxsize=4096)
 def broadcast(*shapes: Shape) -> Shape:
     others = set(shapes) - {()}
@@ -117,10 +112,10 @@ def _dropout(x: Shaped, key: Shaped, ratio: float, scale: float) -> list[Shape]:
 
 
 @rule
-def _matmul(a: Shaped, b: Shaped, bias: Shaped = None, slope: Shaped = None) -> list[Shape]:
+def _matmul(a: Shaped, b: Shaped, bias: Shaped = None) -> list[Shape]:
     require(len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0])
     require(bias is None or bias.shape == b.shape[1:])
-    return _rectified((a.shape[0], b.shape[1]), slope)
+    return [(a.shape[0], b.shape[1])]
 
 
 @rule
@@ -144,11 +139,10 @@ def _convolve(
     window: Window,
     groups: int,
     bias: Shaped = None,
-    slope: Shaped = None,
     exact: bool = False,
 ) -> list[Shape]:
     require(bias is None or bias.shape == weights.shape[:1])
-    return _rectified(_convolved(x.shape, weights.shape, window, groups), slope)
+    return [_convolved(x.shape, weights.shape, window, groups)]
 
 
 @rule
@@ -231,11 +225,9 @@ def _lrn_grad(dy: Shaped, x: Shaped, size: int, alpha: float, beta: float, k: fl
 
 
 @rule
-def _affine(
-    x: Shaped, scale: Shaped, shift: Shaped, slope: Shaped = None, centre: Shaped = None
-) -> list[Shape]:
+def _affine(x: Shaped, scale: Shaped, shift: Shaped, centre: Shaped = None) -> list[Shape]:
     _per_channel(x, scale, shift, centre)
-    return _rectified(x.shape, slope)
+    return [x.shape]
 
 
 @rule
@@ -286,14 +278,15 @@ def _softmax(x: Shaped, axis: int) -> list[Shape]:
 
 
 @rule
-def _add(a: Shaped, b: Shaped, slope: Shaped = None) -> list[Shape]:
+def _add(a: Shaped, b: Shaped) -> list[Shape]:
     require(a.shape == b.shape)
-    return _rectified(a.shape, slope)
+    return [a.shape]
 
 
 @rule
 def _rectify(x: Shaped, slope: Shaped) -> list[Shape]:
-    return _rectified(x.shape, slope)
+    require(isinstance(slope, int | float) or (len(x.shape) > 1 and slope.shape == x.shape[1:2]))
+    return [x.shape]
 
 
 @rule

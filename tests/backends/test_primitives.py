@@ -8,9 +8,11 @@ from naive import assert_close
 from minicaffe.backends import rules
 from minicaffe.backends.cpu.convolution import dispatch as convolution
 from minicaffe.backends.cpu.convolution import winograd
+from minicaffe.backends.cpu.elementwise.finishing import finish_for
 from minicaffe.backends.cpu.ops import CpuOps
 from minicaffe.backends.cpu.products import gemm
 from minicaffe.backends.cpu.runtime import strided
+from minicaffe.backends.epilogue import Epilogue
 from minicaffe.backends.ops import Gate, Window
 
 ops = CpuOps(np.dtype(np.float32))
@@ -37,7 +39,11 @@ def check_convolution(rng, images, inputs, outputs, groups, size, window):
     cache = {}
     assert_close(ops.convolve(x, w, window, groups, cache=cache), y, 2e-5)
     y += bias.reshape(-1, *[1] * len(size))
-    assert_close(ops.convolve(x, w, window, groups, bias, 0.25, cache=cache), np.maximum(y, 0.25 * y), 2e-5)
+    assert_close(
+        ops.convolve(x, w, window, groups, bias, epilogue=Epilogue(slope=0.25), cache=cache),
+        np.maximum(y, 0.25 * y),
+        2e-5,
+    )
     assert_close(ops.convolve_input_grad(dy, w, size, window, groups, cache=cache), dx, 2e-5)
     assert_close(ops.convolve_weight_grad(x, dy, window, groups), dw, 2e-5)
 
@@ -130,7 +136,7 @@ def test_matmul(seed):
     a, b, bias = normal(rng, m, k), normal(rng, k, n), normal(rng, n)
     wanted = a.astype(np.float64) @ b
     assert_close(ops.matmul(a, b), wanted, 1e-5)
-    assert_close(ops.matmul(a, b, bias, 0.0), np.maximum(wanted + bias, 0), 1e-5)
+    assert_close(ops.matmul(a, b, bias, Epilogue(slope=0.0)), np.maximum(wanted + bias, 0), 1e-5)
 
 
 @seeds
@@ -199,13 +205,13 @@ def test_channel_arithmetic(seed):
 
     z = spread(d) * x + spread(e)
     dz, gate = np.where(z > 0, dy, 0.5 * dy), Gate(d, e, 0.5)
-    assert_close(ops.affine(x, d, e, 0.5), np.maximum(z, 0.5 * z), 1e-6)
+    assert_close(ops.affine(x, d, e, epilogue=Epilogue(slope=0.5)), np.maximum(z, 0.5 * z), 1e-6)
     assert_close(ops.affine_grad(dy, x, a, b, c, gate), spread(a) * dz + spread(b) * x + spread(c), 1e-6)
     assert_close(
         ops.affine_grad_sums(dy, x, a, gate), [dz.sum(others), (dz * (x - spread(a))).sum(others)], 1e-5
     )
     assert_close(ops.channel_sum(x), x.sum(others, np.float64), 1e-5)
-    assert_close(ops.add(x, dy, 0.0), np.maximum(x + dy, 0), 1e-6)
+    assert_close(ops.add(x, dy, Epilogue(slope=0.0)), np.maximum(x + dy, 0), 1e-6)
     assert_close(ops.rectify_grad(dy, x, 0.5), np.where(x > 0, dy, 0.5 * dy), 1e-6)
     far = x + 1000  # where a one-pass variance round zero would fail
     mean, variance = ops.moments(far)
@@ -257,7 +263,10 @@ def test_skipping_zeros_changes_no_bit_of_a_product(seed, dtype):
     for options, wanted in (
         ({}, product),
         ({"add": True}, product + before),
-        ({"bias": bias, "slope": 0.5}, np.maximum(product + bias, (product + bias) / 2)),
+        (
+            {"finish": finish_for(Epilogue(slope=0.5), before, n, bias)},
+            np.maximum(product + bias, (product + bias) / 2),
+        ),
     ):
         skipping, whole = before.copy(), before.copy()
         gemm.multiply(gemm.Matrices(a), right, gemm.Matrices(skipping), **options)

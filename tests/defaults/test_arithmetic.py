@@ -9,6 +9,7 @@ from runs import run
 import minicaffe
 from minicaffe.backends.cpu.convolution import dispatch, winograd
 from minicaffe.backends.cpu.products import dense, gemm
+from minicaffe.backends.epilogue import Epilogue
 from minicaffe.backends.ops import Window
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
@@ -57,10 +58,12 @@ def test_nan_and_infinity_stay_in_their_receptive_field_and_group(case, monkeypa
         bias = rng.standard_normal(len(w), np.float32)
         y, dx, _ = naive.convolution(x, w, dy, window, groups)
         y += bias.reshape(-1, *[1] * len(size))
-        assert_same_specials(dispatch.forward(x, w, window, groups, {}, bias, None), y)
+        assert_same_specials(dispatch.forward(x, w, window, groups, {}, bias), y)
         for slope in 0.0, 0.25:
             rectified = np.maximum(y, 0) + slope * np.minimum(y, 0)
-            assert_same_specials(dispatch.forward(x, w, window, groups, {}, bias, slope), rectified)
+            assert_same_specials(
+                dispatch.forward(x, w, window, groups, {}, bias, Epilogue(slope=slope)), rectified
+            )
         assert_same_specials(dispatch.input_grad(dy, w, size, window, groups, {}), dx)
 
 
@@ -88,7 +91,7 @@ def test_zero_times_infinity_is_nan_however_sparse_the_input(rows, form):
     if form == "packed":
         gemm.multiply(gemm.Matrices(a), gemm.pack(gemm.Matrices(b)), gemm.Matrices(found))
     else:
-        found = dense.matmul(a, b if form == "by_rows" else np.asfortranarray(b), None, None)
+        found = dense.matmul(a, b if form == "by_rows" else np.asfortranarray(b))
     assert_same_specials(found, (a[:, :, None].astype(float) * b).sum(1))
 
 

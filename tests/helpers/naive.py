@@ -54,3 +54,14 @@ def lrn(x, dy, size, alpha, beta, k):
     scale = k + alpha * np.einsum("cd,nd...->nc...", near, x * x)
     y = x * scale**-beta
     return y, dy * scale**-beta - 2 * alpha * beta * x * np.einsum("cd,nd...->nc...", near, dy * y / scale)
+
+
+def to_bfloat16(x):
+    """The bits of the nearest numbers with eight significant ones."""
+    fractions, exponents = np.frexp(x)
+    nearest = np.ldexp(np.round(fractions * 256) / 256, exponents).astype(np.float32)
+    return (nearest.view(np.uint32) >> 16).astype(np.uint16)
+
+
+def from_bfloat16(bits):
+    return (bits.astype(np.uint32) << 16).view(np.float32)

@@ -18,6 +18,7 @@ from minicaffe.backends.cpu.products.gemm import Matrices, multiply
 from minicaffe.backends.cpu.runtime import memory
 from minicaffe.backends.cpu.runtime.recording import derive, perform
 from minicaffe.backends.cpu.runtime.strided import channels_first, contiguous, copied, copy, pixels, zeros
+from minicaffe.backends.epilogue import BYTES, NOTHING, Epilogue, Grid
 from minicaffe.backends.ops import (
     Array,
     Cache,
@@ -40,10 +41,6 @@ def _empty_like(x: np.ndarray, shape: Shape, make: Any = memory.empty) -> np.nda
         return channels_first(make((shape[0], *shape[2:], shape[1]), x.dtype))
     result: np.ndarray = make(shape, x.dtype)
     return result
-
-
-def _vector(x: Array | None) -> np.ndarray | None:
-    return None if x is None else contiguous(x)
 
 
 def _scatter_add(rows: np.ndarray, index: np.ndarray, result: np.ndarray) -> None:
@@ -77,7 +74,13 @@ def _variance(xp: Any, total: Array, squares: Array, share: Array) -> Array:
     return xp.maximum(squares * share - (total * share) * (total * share), 0)
 
 
+def _gated(a: Any, b: Any, c: Any, gate: Gate | None) -> tuple[tuple[Any, ...], float]:
+    return ((a, b, c, gate.scale, gate.shift), gate.slope) if gate else ((a, b, c, a, a), 1)
+
+
 class CpuOps(Ops):
+    """Beyond the interface, it reads bfloat16 and bytes, and most primitives can end with an epilogue."""
+
     xp = np
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
@@ -106,13 +109,37 @@ class CpuOps(Ops):
     def reshape(self, x: Array, shape: Shape) -> Array:
         return x if x.shape == shape else contiguous(np.asarray(x)).reshape(shape)
 
-    def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
+    def cast(self, x: Array, dtype: np.dtype[Any], epilogue: Epilogue = NOTHING) -> Array:
+        """To bfloat16 or back."""
+        return pointwise.finished(x, epilogue._replace(dtype=dtype) if epilogue.dtype is None else epilogue)
+
+    def quantize(self, x: Array, scale: float, zero_point: int) -> Array:
+        if self.dtype != np.float32:
+            return super().quantize(x, scale, zero_point)
+        return pointwise.finished(x, Epilogue(dtype=BYTES, grid=Grid(scale, zero_point)))
+
+    def dequantize(self, q: Array, scale: float, zero_point: int, epilogue: Epilogue = NOTHING) -> Array:
+        if self.dtype != np.float32:
+            return super().dequantize(q, scale, zero_point)
+        return pointwise.finished(q, epilogue._replace(input_grid=Grid(scale, zero_point)))
+
+    def empty_images(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """For epilogues to write into."""
+        return channels_first(memory.empty((shape[0], *shape[2:], shape[1]), dtype))
+
+    def concatenate(self, parts: Sequence[Array], axis: int, epilogue: Epilogue = NOTHING) -> Array:
+        """If it goes `into` an array, the parts that were written there already are left alone."""
         first, start = parts[0], 0
         axis %= first.ndim
         length = sum(part.shape[axis] for part in parts)
-        result = _empty_like(first, (*first.shape[:axis], length, *first.shape[axis + 1 :]))
+        if epilogue.into:
+            result = epilogue.into[0][:, epilogue.into[1] :][:, :length]
+        else:
+            result = _empty_like(first, (*first.shape[:axis], length, *first.shape[axis + 1 :]))
         for part in parts:
-            copy(result[(slice(None),) * axis + (slice(start, start + part.shape[axis]),)], part)
+            target = result[(slice(None),) * axis + (slice(start, start + part.shape[axis]),)]
+            if not (epilogue.into and np.may_share_memory(target, part)):
+                copy(target, part)
             start += part.shape[axis]
         return result
 
@@ -143,8 +170,15 @@ class CpuOps(Ops):
     def dropout(self, x: Array, key: Key, ratio: float, scale: float) -> Array:
         return pointwise.dropout(np.asarray(x), derive(_hashed, key), ratio, scale)
 
-    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: Slope = None) -> Array:
-        return dense.matmul(a, b, _vector(bias), slope)
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        bias: Array | None = None,
+        epilogue: Epilogue = NOTHING,
+        cache: Cache | None = None,
+    ) -> Array:
+        return dense.matmul(a, b, bias, epilogue, cache)
 
     def weight_grad(self, a: Array, b: Array) -> Array:
         # Copies, because a caller's view may be the memory of either; they are small beside the result.
@@ -166,7 +200,7 @@ class CpuOps(Ops):
             multiply(Matrices(gradient.a), Matrices(gradient.b), Matrices(total), add=True)
         else:
             term = contiguous(self.reshape(self.materialize(gradient), total.shape))
-            pointwise.combine(total, term, True, 1, None, out=total)
+            pointwise.blend(total, None, (), epilogue=Epilogue(addend=term), out=total)
         return total
 
     def convolve(
@@ -176,11 +210,11 @@ class CpuOps(Ops):
         window: Window,
         groups: int,
         bias: Array | None = None,
-        slope: Slope = None,
         exact: bool = False,
+        epilogue: Epilogue = NOTHING,
         cache: Cache | None = None,
     ) -> Array:
-        return dispatch.forward(x, weights, window, groups, cache, _vector(bias), slope, exact)
+        return dispatch.forward(x, weights, window, groups, cache, bias, epilogue, exact)
 
     def convolve_input_grad(
         self,
@@ -190,9 +224,10 @@ class CpuOps(Ops):
         window: Window,
         groups: int,
         exact: bool = False,
+        epilogue: Epilogue = NOTHING,
         cache: Cache | None = None,
     ) -> Array:
-        return dispatch.input_grad(dy, weights, size, window, groups, cache, exact)
+        return dispatch.input_grad(dy, weights, size, window, groups, cache, epilogue, exact)
 
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
         return dispatch.weight_grad(x, dy, window, groups)
@@ -202,24 +237,30 @@ class CpuOps(Ops):
         return channels_first(y), channels_first(winners)
 
     def max_pool_values(self, x: Array, window: Window, size: Shape) -> Array:
-        return channels_first(windows.max_pool(pixels(x), window, size, finds_winners=False)[0])
+        return channels_first(windows.maxima(pixels(x), window, size))
 
     def max_pool_grad(self, dy: Array, winners: Array, window: Window, size: Shape) -> Array:
         return channels_first(windows.max_pool(pixels(dy), window, size, pixels(winners))[0])
 
-    def sum_pool(self, x: Array, window: Window, factors: np.ndarray) -> Array:
+    def sum_pool(self, x: Array, window: Window, factors: np.ndarray, epilogue: Epilogue = NOTHING) -> Array:
         common, rest = self._split(factors, window, x.shape[1])
-        y = windows.weighted_sum(pixels(x), common, window, factors.shape, False)
-        if rest is not None:
-            y = self.elementwise(product, y, rest)
-        return channels_first(y)
+        now = epilogue if rest is None else NOTHING
+        y = windows.weighted_sum(pixels(x), common, window, factors.shape, False, None, now)
+        if rest is None:
+            return channels_first(y)
+        return pointwise.finished(channels_first(self.elementwise(product, y, rest)), epilogue)
 
-    def sum_pool_grad(self, dy: Array, window: Window, factors: np.ndarray, size: Shape) -> Array:
+    def sum_pool_grad(
+        self, dy: Array, window: Window, factors: np.ndarray, size: Shape, epilogue: Epilogue = NOTHING
+    ) -> Array:
         common, rest = self._split(factors, window, dy.shape[1])
         dy = pixels(dy)
         if rest is not None:
-            dy = self.elementwise(product, dy, rest)
-        return channels_first(windows.weighted_sum(dy, common, window, size, True))
+            dy = self.elementwise(product, self._floats(dy), rest)
+        return channels_first(windows.weighted_sum(dy, common, window, size, True, None, epilogue))
+
+    def _floats(self, x: np.ndarray) -> Array:
+        return x if x.dtype == self.dtype else self.cast(x, self.dtype)
 
     def _split(
         self, factors: np.ndarray, window: Window, channels: int
@@ -237,18 +278,18 @@ class CpuOps(Ops):
         return lrn(x, dy, size, alpha, beta, k)
 
     def affine(
-        self, x: Array, scale: Array, shift: Array, slope: Slope = None, centre: Array | None = None
+        self, x: Array, scale: Array, shift: Array, centre: Array | None = None, epilogue: Epilogue = NOTHING
     ) -> Array:
-        return pointwise.blend(x, None, scale, scale, shift, None, slope)
+        return pointwise.blend(x, None, (scale, shift), 1, epilogue)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         if not x.size:
-            return np.zeros(x.shape[1], x.dtype), np.zeros(x.shape[1], x.dtype)
+            return np.zeros(x.shape[1], self.dtype), np.zeros(x.shape[1], self.dtype)
         rows = pixels(x).reshape(-1, x.shape[1])
         # Summing round a rough mean keeps the variance accurate in one pass.
-        sample = rows[:: len(rows) // 16 | 1]
-        rough = self.total(product, (0,), sample, np.array(1 / len(sample), x.dtype))[0]
-        sums, share = pointwise.sums(rows, rows, rough, rough, None), np.array(1 / len(rows), x.dtype)
+        sample = self._floats(rows[:: len(rows) // 16 | 1])
+        rough = self.total(product, (0,), sample, np.array(1 / len(sample), self.dtype))[0]
+        sums, share = pointwise.sums(rows, rows, rough, rough, None), np.array(1 / len(rows), self.dtype)
         return self.elementwise(product_plus, sums[0], share, rough), self.elementwise(
             _variance, *sums, share
         )
@@ -261,8 +302,17 @@ class CpuOps(Ops):
         plain, weighted = pointwise.sums(dy, x, np.zeros_like(centre), centre, gate)
         return plain, weighted
 
-    def affine_grad(self, dy: Array, x: Array, a: Array, b: Array, c: Array, gate: Gate | None) -> Array:
-        return pointwise.blend(dy, x, a, b, c, gate, None)
+    def affine_grad(
+        self,
+        dy: Array,
+        x: Array,
+        a: Array,
+        b: Array,
+        c: Array,
+        gate: Gate | None,
+        epilogue: Epilogue = NOTHING,
+    ) -> Array:
+        return pointwise.blend(dy, x, *_gated(a, b, c, gate), epilogue)
 
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
         program = formula.for_arrays(function, arrays)
@@ -284,14 +334,14 @@ class CpuOps(Ops):
         y = softmax(x, axis)
         return super().softmax(x, axis) if y is None else y
 
-    def add(self, a: Array, b: Array, slope: Slope = None) -> Array:
-        return pointwise.combine(np.asarray(a), np.asarray(b), True, 1, slope)
+    def add(self, a: Array, b: Array, epilogue: Epilogue = NOTHING) -> Array:
+        return pointwise.finished(np.asarray(a), epilogue._replace(addend=np.asarray(b)))
 
-    def rectify(self, x: Array, slope: Slope) -> Array:
-        return pointwise.combine(np.asarray(x), None, False, 1, slope)
+    def rectify(self, x: Array, slope: Slope, epilogue: Epilogue = NOTHING) -> Array:
+        return pointwise.finished(np.asarray(x), epilogue._replace(slope=slope))
 
-    def rectify_grad(self, dy: Array, x: Array, slope: float) -> Array:
-        return pointwise.combine(np.asarray(dy), np.asarray(x), False, slope, None)
+    def rectify_grad(self, dy: Array, x: Array, slope: float, epilogue: Epilogue = NOTHING) -> Array:
+        return pointwise.blend(np.asarray(dy), np.asarray(x), (1, 0, 0, 1, 0), slope, epilogue)
 
     def update(
         self,

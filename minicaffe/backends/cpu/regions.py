@@ -9,7 +9,8 @@ import numpy as np
 
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import kernel
-from minicaffe.backends.cpu.runtime.simd import LANES, load, select, splat, store
+from minicaffe.backends.cpu.runtime.emitter import LANES
+from minicaffe.backends.cpu.runtime.simd import load, select, splat, store
 from minicaffe.backends.cpu.runtime.strided import channels_first, pixels
 from minicaffe.backends.cpu.runtime.tasks import claim
 from minicaffe.backends.ops import Array, Shape

@@ -128,18 +128,15 @@ class JaxOps(Ops):
     def dropout(self, x: Array, key: Key, ratio: float, scale: float) -> Array:
         return jnp.where(self.uniform(key, x.shape) >= ratio, to_float32(x) * scale, 0).astype(x.dtype)
 
-    def _finish(self, y: Array, bias: Array | None = None, slope: Slope = None) -> Array:
+    def _finish(self, y: Array, bias: Array | None = None) -> Array:
         y = y if bias is None else y + _by_channel(bias, y)
-        return self._rectified(y, slope).astype(self._product_type)
-
-    def _rectified(self, x: Array, slope: Slope) -> Array:
-        return x if slope is None else self.rectify(x, slope)
+        return y.astype(self._product_type)
 
     def _product(self, a: Array, b: Array) -> Array:
         return jnp.matmul(*self._operands(a, b), precision=self._level)
 
-    def matmul(self, a: Array, b: Array, bias: Array | None = None, slope: Slope = None) -> Array:
-        return self._finish(self._product(a, b), bias, slope)
+    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        return self._finish(self._product(a, b), bias)
 
     def weight_grad(self, a: Array, b: Array) -> Array:
         return to_float32(self._product(a, b))
@@ -154,11 +151,10 @@ class JaxOps(Ops):
         window: Window,
         groups: int,
         bias: Array | None = None,
-        slope: Slope = None,
         exact: bool = False,
     ) -> Array:
         y = convolution.convolve(*self._operands(x, weights), window, groups, self._level)
-        return self._finish(y, bias, slope)
+        return self._finish(y, bias)
 
     def convolve_input_grad(
         self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, exact: bool = False
@@ -187,12 +183,8 @@ class JaxOps(Ops):
     def lrn_grad(self, dy: Array, x: Array, size: int, alpha: float, beta: float, k: float) -> Array:
         return windows.lrn_grad(to_float32(dy), to_float32(x), size, alpha, beta, k).astype(x.dtype)
 
-    def affine(
-        self, x: Array, scale: Array, shift: Array, slope: Slope = None, centre: Array | None = None
-    ) -> Array:
-        return self._rectified(to_float32(x) * _by_channel(scale, x) + _by_channel(shift, x), slope).astype(
-            x.dtype
-        )
+    def affine(self, x: Array, scale: Array, shift: Array, centre: Array | None = None) -> Array:
+        return (to_float32(x) * _by_channel(scale, x) + _by_channel(shift, x)).astype(x.dtype)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         # One pass over x. Measuring from the first item's mean keeps the squares from cancelling.
@@ -221,8 +213,8 @@ class JaxOps(Ops):
             x.dtype
         )
 
-    def add(self, a: Array, b: Array, slope: Slope = None) -> Array:
-        return self._rectified(a + b, slope)
+    def add(self, a: Array, b: Array) -> Array:
+        return a + b
 
     def rectify(self, x: Array, slope: Slope) -> Array:
         if not isinstance(slope, int | float):

@@ -10,11 +10,14 @@ import numpy as np
 from minicaffe.backends.cpu.convolution import direct, windows, winograd
 from minicaffe.backends.cpu.convolution.repair import MOST_AXES, repair
 from minicaffe.backends.cpu.convolution.toom_cook import LINE
-from minicaffe.backends.cpu.elementwise.pointwise import add_up
+from minicaffe.backends.cpu.elementwise import finishing
+from minicaffe.backends.cpu.elementwise.pointwise import add_up, finished
+from minicaffe.backends.cpu.products import integers
+from minicaffe.backends.cpu.products.dot import BYTE_SHIFT
+from minicaffe.backends.cpu.products.gemm import Panels
 from minicaffe.backends.cpu.products.tile import ROWS
-from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.recording import cached
-from minicaffe.backends.cpu.runtime.simd import LANES
 from minicaffe.backends.cpu.runtime.strided import (
     channels_first,
     channels_last,
@@ -26,13 +29,17 @@ from minicaffe.backends.cpu.runtime.strided import (
     zeros,
 )
 from minicaffe.backends.devices import choice
-from minicaffe.backends.ops import Cache, Shape, Slope, Window
+from minicaffe.backends.epilogue import BFLOAT16, NOTHING, Epilogue, Grid, float_type
+from minicaffe.backends.ops import Cache, Shape, Window
 
 # Costs, in the time of one multiply-add in a matrix product.
 PER_VALUE = 16  # that is transformed or copied
 PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, if it goes through memory
 PER_WEIGHT = 24
 PER_WINOGRAD_CALL = 1e5
+IN_BFLOAT16 = (
+    0.5  # of a direct product. Winograd's would magnify the rounding, so its products stay in float32
+)
 MOST_COPIES = 4  # outputs of a group with one input, up to which it counts as depthwise
 MOST_TAPS = 1 << 13  # of a depthwise kernel, which adds them one by one
 TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
@@ -54,6 +61,7 @@ def choose_tile(
     outputs: int,
     groups: int,
     for_weights: bool = False,
+    in_bfloat16: bool = False,
 ) -> int:
     """The cheapest Winograd tile for an output of `size`, or 0 if the direct product is cheaper.
 
@@ -66,6 +74,7 @@ def choose_tile(
     if min(folded, outputs) * groups < LINE or (s > 1 and (groups > 1 or r < 3)):
         return 0
     costs: dict[int, float] = {0: groups * inputs * outputs * k * k * (places + PER_WEIGHT)}
+    costs[0] *= IN_BFLOAT16 if in_bfloat16 else 1
     sizes, per_value = TILES.get(r, ()), PER_VALUE
     if for_weights and sizes and winograd.sums_in_cache(folded, outputs):
         sizes = (winograd.CACHED_TILE,)
@@ -156,37 +165,81 @@ def _depthwise_weights(weights: np.ndarray, cache: Cache | None) -> np.ndarray:
     return cached(cache, "depthwise", lambda: contiguous(weights[:, 0].transpose(1, 2, 0)))
 
 
-def forward(
+def _tile(x: np.ndarray, size: Shape, window: Window, shape: Shape, for_weights: bool = False) -> int:
+    """`shape` is that of the weights, by group."""
+    if not choice.winograd:
+        return 0
+    return choose_tile(len(x), size, window, *shape[-2:], shape[0], for_weights, x.dtype == BFLOAT16)
+
+
+def _split(epilogue: Epilogue, must_wait: bool) -> tuple[Epilogue, Epilogue]:
+    """What the kernel does, and what is left for a pass afterwards."""
+    return (NOTHING, epilogue) if must_wait else (epilogue, NOTHING)
+
+
+def _forward_in_integers(
     x: np.ndarray,
     weights: np.ndarray,
     window: Window,
     groups: int,
     cache: Cache | None,
     bias: np.ndarray | None,
-    slope: Slope,
+    epilogue: Epilogue,
+) -> np.ndarray:
+    grid, size, copies = epilogue.input_grid, window.positions(x.shape[1:-1]), len(weights) // groups
+    assert grid
+    if _is_depthwise(weights.shape[1], copies, window.kernel, groups):  # floats hold these sums exactly
+        arrange = functools.partial(_depthwise_weights, cache=None)
+        taps, scaling = integers.prepared(weights, grid, arrange, cache, np.float32)
+        return windows.weighted_sum(_repeated(x, copies), taps, window, size, False, bias, epilogue, scaling)
+
+    def packed(whole: np.ndarray) -> Panels:
+        return direct.panels_for(_by_group(*_joined(whole, groups, None)), True)
+
+    panels, scaling = integers.prepared(
+        weights, Grid(grid.scale, grid.zero_point - BYTE_SHIFT), packed, cache
+    )
+    return direct.forward(x, panels, len(weights), window, size, bias, epilogue, scaling)
+
+
+def forward(
+    x: np.ndarray,
+    weights: np.ndarray,
+    window: Window,
+    groups: int,
+    cache: Cache | None,
+    bias: np.ndarray | None = None,
+    epilogue: Epilogue = NOTHING,
     exact: bool = False,
 ) -> np.ndarray:
     """If it must be `exact`, as a sum of whole numbers or of zeros can be, Winograd's is not used."""
-    joined, count = _joined(weights, groups, cache)
-    size, w, x = window.positions(x.shape[2:]), _by_group(joined, count), channels_last(x)
-    (inputs, outputs), m = w.shape[-2:], 0
+    size, x = window.positions(x.shape[2:]), channels_last(x)
     if not len(x):
-        y = memory.empty((0, *size, len(weights)), x.dtype)
-    elif _is_depthwise(inputs, outputs, window.kernel, count):
-        y = windows.weighted_sum(
-            _repeated(x, outputs), _depthwise_weights(joined, cache), window, size, False, bias, slope
-        )
-    elif choice.winograd and not exact and (m := choose_tile(len(x), size, window, inputs, outputs, count)):
+        return channels_first(finishing.result((0, *size, len(weights)), x.dtype, epilogue))
+    if epilogue.input_grid:
+        return channels_first(_forward_in_integers(x, weights, window, groups, cache, bias, epilogue))
+    joined, count = _joined(weights, groups, cache)
+    w = _by_group(joined, count)
+    inputs, outputs = w.shape[-2:]
+    if _is_depthwise(inputs, outputs, window.kernel, count):
+        x, taps = _repeated(x, outputs), _depthwise_weights(joined, cache)
+        return channels_first(windows.weighted_sum(x, taps, window, size, False, bias, epilogue))
+    m = 0 if exact else _tile(x, size, window, w.shape)
+    needs_repair = bool(m) or count != groups
+    hides_infinity = bool(epilogue.bounds or epilogue.hard_swish or epilogue.grid)
+    epilogue, rest = _split(epilogue, needs_repair and hides_infinity)
+    if m:
         source, pad, s = x, window.pad, window.stride[0]
         if s > 1:
             source, pad = _fold(x, pad, _folded_size(size, window), s), (0, 0)
             w = _folded_weights(w, s, cache)
-        y = winograd.forward(source, w, pad, size, m, cache, bias, slope)
+        y = winograd.forward(source, w, pad, size, m, cache, bias, epilogue)
     else:
-        y = direct.forward(x, w, window, size, cache, bias, slope)
-    if m or count != groups:
-        repair(y, x, weights, window, groups, count, m or 1, bias=bias, slope=slope)
-    return channels_first(y)
+        panels = cached(cache, ("direct", x.dtype), lambda: direct.panels_for(w, x.dtype == BFLOAT16))
+        y = direct.forward(x, panels, len(weights), window, size, bias, epilogue)
+    if needs_repair:
+        repair(y, x, weights, window, groups, count, m or 1, bias=bias, epilogue=epilogue)
+    return finished(channels_first(y), rest)
 
 
 def input_grad(
@@ -196,38 +249,43 @@ def input_grad(
     window: Window,
     groups: int,
     cache: Cache | None,
+    epilogue: Epilogue = NOTHING,
     exact: bool = False,
 ) -> np.ndarray:
     joined, count = _joined(weights, groups, cache)
     w, dy = _by_group(joined, count), pixels(dy)
     inputs, outputs = w.shape[-2:]
     if not len(dy):
-        return channels_first(memory.empty((0, *size, count * inputs), dy.dtype))
+        return channels_first(finishing.result((0, *size, count * inputs), dy.dtype, epilogue))
     if _is_depthwise(inputs, outputs, window.kernel, count):
-        dx = windows.weighted_sum(dy, _depthwise_weights(joined, cache), window, size, True)
+        epilogue, rest = _split(epilogue, outputs > 1)
+        dx = windows.weighted_sum(dy, _depthwise_weights(joined, cache), window, size, True, None, epilogue)
         if outputs > 1:
             dx = add_up(contiguous(np.moveaxis(dx.reshape(*dx.shape[:-1], count, outputs), -1, 0)))
-        return channels_first(dx)
-    m, s = 0, window.stride[0]
-    if choice.winograd and not exact:
-        m = choose_tile(len(dy), dy.shape[1:-1], window, inputs, outputs, count)
+        return finished(channels_first(dx), rest)
+    m, s = 0 if exact else _tile(dy, dy.shape[1:-1], window, w.shape), window.stride[0]
     is_narrow = _is_square(window) and count == 1 and inputs < LINE  # too few to fill a vector
     folds = s > 1 and (m > 0 or is_narrow)
+    overlaps = bool(m) and winograd.overlaps(dy.shape[:3], size, m)
+    is_cast = epilogue.slope is None and not any((epilogue.bounds, epilogue.hard_swish, epilogue.grid))
+    takes_addend = max(window.stride) == 1 or epilogue.addend is None
+    epilogue, rest = _split(epilogue, folds or overlaps or not (is_cast and takes_addend))
     if folds:
         w, covered = _folded_weights(w, s, cache), _folded_size(dy.shape[1:-1], window)
         if m:
-            dx = winograd.input_grad(dy, w, (0, 0), covered, m, cache)
+            dx = winograd.input_grad(dy, w, (0, 0), covered, m, cache, epilogue)
         else:
-            dx = direct.input_grad(dy, w, Window(w.shape[1:3], (1, 1), (0, 0), (1, 1)), covered, cache)
+            unit = Window(w.shape[1:3], (1, 1), (0, 0), (1, 1))
+            dx = direct.input_grad(dy, w, unit, covered, cache, epilogue)
         dx = _unfold(dx, window.pad, size, s)
     elif m:
-        dx = winograd.input_grad(dy, w, window.pad, size, m, cache)
+        dx = winograd.input_grad(dy, w, window.pad, size, m, cache, epilogue)
     else:
-        dx = direct.input_grad(dy, w, window, size, cache)
+        dx = direct.input_grad(dy, w, window, size, cache, epilogue)
     if m or folds or count != groups:
-        is_tiled = m and not folds and not winograd.overlaps(dy.shape[:3], size, m)
-        repair(dx, dy, weights, window, groups, count, m if is_tiled else 1, back=True)
-    return channels_first(dx)
+        tile = m if m and not (folds or overlaps) else 1
+        repair(dx, dy, weights, window, groups, count, tile, back=True, epilogue=epilogue)
+    return finished(channels_first(dx), rest)
 
 
 def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> np.ndarray:
@@ -242,11 +300,11 @@ def _weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> 
     size, inputs, outputs = dy.shape[1:-1], x.shape[-1] // groups, dy.shape[-1] // groups
     shape = (groups * outputs, inputs, *window.kernel)
     if not len(x):
-        return np.zeros(shape, x.dtype)
+        return np.zeros(shape, float_type(x.dtype))
     if _is_depthwise(inputs, outputs, window.kernel, groups):
         taps = windows.weight_grad(_repeated(x, outputs), dy, window)
         return contiguous(taps.transpose(2, 0, 1)).reshape(shape)
-    if choice.winograd and (m := choose_tile(len(x), size, window, inputs, outputs, groups, True)):
+    if m := _tile(x, size, window, (groups, inputs, outputs), True):
         k, s = window.kernel[0], window.stride[0]
         if s == 1:
             dw = winograd.weight_grad(x, dy, k, window.pad, m, groups)

@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu.elementwise.pointwise import slopes_for
+from minicaffe.backends.cpu.elementwise.finishing import ADD, BIAS, RECTIFY, Finisher, constant, finish_for
 from minicaffe.backends.cpu.products import sparse
 from minicaffe.backends.cpu.runtime import threads
-from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
-from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, splat, total
-from minicaffe.backends.cpu.runtime.strided import contiguous, head
+from minicaffe.backends.cpu.runtime.compiler import intrinsic, kernel, subroutine, types
+from minicaffe.backends.cpu.runtime.emitter import LANES, Emitter, emitted
+from minicaffe.backends.cpu.runtime.simd import at, fma, load, scalar, splat, total
+from minicaffe.backends.cpu.runtime.strided import contiguous, head, pitch_of
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
-from minicaffe.backends.ops import Shape, Slope, Window
+from minicaffe.backends.epilogue import NOTHING, Epilogue
+from minicaffe.backends.ops import Shape, Window
 
 MOST_AXES = 3
 
@@ -34,58 +36,55 @@ def _gather_patch(patch: Any, x: Any, sources: Any, steps: Any, inputs: int) -> 
         z, y, across = zs[tap // (height * width)], ys[tap // width % height], xs[tap % width]
         pixel, is_inside = at(x, z * steps[1] + y * steps[2] + across * steps[3]), min(z, y, across) >= 0
         for c in range(inputs):
-            patch[c * taps + tap] = pixel[c * steps[4]] if is_inside else 0
+            patch[c * taps + tap] = scalar(pixel, c * steps[4]) if is_inside else 0
             has_nan |= patch[c * taps + tap] != patch[c * taps + tap]
     return has_nan
 
 
+@intrinsic
+def _finish_one(_: Any, y: Any, place: Any, value: Any, channel: Any, finish: Any) -> Any:
+    def emit(e: Emitter) -> None:
+        sums = [e.splat(e.cast(2, finish[-2].dtype), 1)]
+        Finisher(e, 4, BIAS | ADD | RECTIFY).store(e.pointer(0), [e.integer(1)], sums, e.integer(3))
+
+    return emitted(types.void, (y, place, value, channel, finish), emit)
+
+
 @subroutine
-def _recompute(out: Any, patch: Any, weights: Any, bias: Any, finish: Any, layout: Any) -> None:
-    """One pixel's results for one group. A result's weights lie in `runs` runs of `length`."""
-    (biased, slopes, rectifies), (outputs, output_step, runs, run_step, length) = finish, layout
-    for o in range(outputs):
-        sums = splat(patch, 0)
-        for run in range(runs):
-            own = at(weights, o * output_step + run * run_step)
-            for k in range(0, length, LANES):
-                sums = fma(load(patch, run * length + k, length - k), load(own, k, length - k), sums)
-        value = total(sums) + (bias[o] if biased else 0)
-        out[o] = value * slopes[o] + 0 if rectifies and value < 0 else value
+def _recomputed(patch: Any, weights: Any, runs: int, run_step: int, length: int) -> Any:
+    """One result. Its weights lie in `runs` runs of `length`."""
+    sums = splat(patch, 0)
+    for run in range(runs):
+        own = at(weights, run * run_step)
+        for k in range(0, length, LANES):
+            sums = fma(load(patch, run * length + k, length - k), load(own, k, length - k), sums)
+    return total(sums)
 
 
 @kernel
 def _repair(
-    queue: int,
-    x: Any,
-    y: Any,
-    weights: Any,
-    bias: Any,
-    survey: Any,
-    slopes: Any,
-    tables: Any,
-    steps: Any,
-    sizes: Any,
+    queue: int, x: Any, y: Any, weights: Any, survey: Any, tables: Any, steps: Any, sizes: Any, finish: Any
 ) -> None:
-    bands, each, depth, height, width, channels, side, joined, inputs, outputs, back = sizes
+    bands, each, depth, height, width, channels, pitch, side, joined, inputs, outputs, back = sizes
     zs, ys, xs = tables
-    patch, taps = workspace(queue, x), zs.shape[1] * ys.shape[1] * xs.shape[1]
-    layout = outputs, inputs * taps, 1, 0, inputs * taps
+    patch, taps = workspace(queue, weights), zs.shape[1] * ys.shape[1] * xs.shape[1]
+    output_step, layout = inputs * taps, (np.int64(1), np.int64(0), inputs * taps)
     if back:
-        layout = outputs, taps, inputs, outputs * taps, taps
+        output_step, layout = taps, (inputs, outputs * taps, taps)
     down = (height + side - 1) // side
     if len(survey) and sparse.is_finite(at(survey, 0), len(survey)):
         bands = 0
     for task in claim(queue):
         for band in range(task * each, min(bands, (task + 1) * each)):
             plane, top = band // down, band % down * side
-            image, bottom = at(y, plane * height * width * channels), min(top + side, height) - 1
+            image, bottom = plane * height * width * pitch, min(top + side, height) - 1
             for left in range(0, width, side):
                 right = min(left + side, width) - 1
                 for first in range(0, channels, joined):
-                    upper = at(image, top * width * channels + first)
-                    lower = at(image, bottom * width * channels + first)
-                    probe = upper[left * channels] + upper[right * channels]
-                    probe += lower[left * channels] + lower[right * channels]
+                    upper = at(y, image + top * width * pitch + first)
+                    lower = at(y, image + bottom * width * pitch + first)
+                    probe = scalar(upper, left * pitch) + scalar(upper, right * pitch)
+                    probe += scalar(lower, left * pitch) + scalar(lower, right * pitch)
                     if probe - probe == 0:
                         continue
                     across = right + 1 - left
@@ -101,14 +100,16 @@ def _repair(
                             (at(xs, column * xs.shape[1]), xs.shape[1]),
                         )
                         start = at(x, plane // depth * steps[0] + group * inputs * steps[4])
-                        out = at(image, (row * width + column) * channels + group * outputs)
-                        if _gather_patch(patch, start, sources, steps, inputs):
-                            for o in range(outputs):
-                                out[o] = math.nan
-                        else:
-                            own = at(weights, group * outputs * inputs * taps)
-                            finish = len(bias) > 0, at(slopes, group * outputs), len(slopes) > 0
-                            _recompute(out, patch, own, at(bias, group * outputs), finish, layout)
+                        has_nan = _gather_patch(patch, start, sources, steps, inputs)
+                        for o in range(outputs):
+                            own, channel = (
+                                at(weights, group * outputs * inputs * taps + o * output_step),
+                                group * outputs + o,
+                            )
+                            value = math.nan if has_nan else _recomputed(patch, own, *layout)
+                            _finish_one(
+                                y, image + (row * width + column) * pitch + channel, value, channel, finish
+                            )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -132,9 +133,9 @@ def repair(
     tile: int,
     back: bool = False,
     bias: np.ndarray | None = None,
-    slope: Slope = None,
+    epilogue: Epilogue = NOTHING,
 ) -> None:
-    """Mend the contiguous `y`, the convolution of `x`; or with `back`, the gradient that a top diff `x` gave.
+    """Mend `y`, the convolution of `x`; or with `back`, the gradient that a top diff `x` gave.
 
     Both are channels-last, and `weights` are as Caffe has them. `y` was computed in `computed_groups`
     groups, and in tiles of side `tile`.
@@ -146,20 +147,32 @@ def repair(
     image, *steps = (step // x.itemsize for step in x.strides)
     channels, inputs, bands = y.shape[-1], x.shape[-1] // groups, len(y) * depth * -(-height // tile)
     each = threads.rows_per_task(bands, 16 * -(-width // tile) * computed_groups)
-    sizes = (bands, each, depth, height, width, channels, tile, channels // computed_groups, inputs)
+    sizes = (
+        bands,
+        each,
+        depth,
+        height,
+        width,
+        channels,
+        pitch_of(y),
+        tile,
+        channels // computed_groups,
+        inputs,
+    )
     # Without tiles, a pass over the smaller array is quicker than a look at each pixel.
-    survey = head(y)[:0] if tile > 1 else sparse.survey(x if back and x.size < y.size else y)
+    whole = x if back and x.size < y.size else y
+    is_surveyed = tile == 1 and whole.flags.c_contiguous
+    survey = sparse.survey(whole) if is_surveyed else constant(0, 0, weights.dtype)
     threads.run(
         _repair,
         -(-bands // each),
         head(x),
         head(y),
         head(contiguous(weights)),
-        head(y)[:0] if bias is None else bias,
         survey,
-        slopes_for(slope, channels, y.dtype),
         _sources(y.shape[1:-1], x.shape[1:-1], window, back),
         (image, *[0] * missing, *steps),
         (*sizes, channels // groups, int(back)),
+        finish_for(epilogue, y, channels, bias),
         room=inputs * math.prod(window.kernel),
     )

@@ -9,8 +9,9 @@ import numpy as np
 from llvmlite import ir
 from numpy.polynomial import polynomial
 
+from minicaffe.backends.cpu.elementwise.finishing import ADD, BIAS, RECTIFY, Finisher
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, subroutine, types
-from minicaffe.backends.cpu.runtime.simd import INT64, Emitter, emit_rectify, emitted
+from minicaffe.backends.cpu.runtime.emitter import INT64, Emitter, emitted
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
 LINE = 16  # channels transformed at once, and so the fewest that an image may have
@@ -73,7 +74,7 @@ def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any
 @subroutine
 def locate(places: Any, tile: int, geometry: Any, outside: int) -> None:
     """Write where each pixel of a tile starts in the image. Those past its edge are at `outside`."""
-    height, width, channels, pad_y, pad_x, down, across, side, m, flip = geometry
+    height, width, _, pitch, pad_y, pad_x, down, across, side, m, flip = geometry
     n, place = divmod(tile, down * across)
     top, left = place // across * m - pad_y, place % across * m - pad_x
     for i in range(side):
@@ -81,16 +82,16 @@ def locate(places: Any, tile: int, geometry: Any, outside: int) -> None:
         for j in range(side):
             x = left + side - 1 - j if flip else left + j
             inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-            places[i * side + j] = ((n * height + y) * width + x) * channels if inside else outside
+            places[i * side + j] = ((n * height + y) * width + x) * pitch if inside else outside
 
 
 @intrinsic(prefer_literal=True)
 def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finish: Any) -> Any:
     """M t M' for every channel of one tile t, from pixels to planes or back.
 
-    pixels: (image, what `locate` wrote, channels, the step to the next pixel)
+    pixels: (image, what `locate` wrote, channels, the step to the next pixel, what `locate` took for outside)
     planes: (the first, the step to the next, the step to the next tile's)
-    finish: (bias, a ReLU's slopes or ones), for OUTPUT
+    finish: for OUTPUT, an epilogue that goes no further than the ReLU
     """
 
     def emit(e: Emitter) -> None:
@@ -104,10 +105,8 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
     def emit_role(e: Emitter, role: int) -> None:
         b, matrix, to_image = e.builder, matrix_for(role, m.literal_value, r.literal_value), role in TO_IMAGE
         rows, columns = matrix.shape
-        (image, places, channels, pitch), (first, step, tile_step), (bias, slopes) = (
-            cgutils.unpack_tuple(b, value) for value in e.values[3:]
-        )
-        half_done = cgutils.alloca_once(b, ir.VectorType(image.type.pointee, LINE), size=rows * columns)
+        (image, places, channels, pitch, outside), (first, step, tile_step) = e.parts(3), e.parts(4)
+        half_done = cgutils.alloca_once(b, ir.VectorType(first.type.pointee, LINE), size=rows * columns)
 
         def index(i: Any, width: int, j: Any) -> Any:
             return b.add(b.mul(i, INT64(width)), j)
@@ -130,21 +129,27 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
             with cgutils.for_range(b, INT64(columns)) as loop:
                 starts = (address(index(loop.index, columns, INT64(j)), not to_image) for j in range(columns))
                 for j, value in enumerate(
-                    _emit_product(e, matrix, [e.load(start, LINE) for start in starts])
+                    _emit_product(e, matrix, [e.widened(e.load(start, LINE)) for start in starts])
                 ):
                     b.store(value, b.gep(half_done, [index(INT64(j), columns, loop.index)]))
             with cgutils.for_range(b, INT64(rows)) as loop:
                 line = [
                     b.load(b.gep(half_done, [index(loop.index, columns, INT64(i))])) for i in range(columns)
                 ]
-                for i, value in enumerate(_emit_product(e, matrix, line)):
-                    if role == OUTPUT:
-                        leak = e.load(b.gep(slopes, [c]), LINE)
-                        value = emit_rectify(e, b.fadd(value, e.load(b.gep(bias, [c]), LINE)), leak)
-                    target = address(index(INT64(i), rows, loop.index), to_image)
+                values = _emit_product(e, matrix, line)
+                numbers = [index(INT64(i), rows, loop.index) for i in range(rows)]
+                targets = [address(n, to_image) for n in numbers]
+                if role == OUTPUT:
+                    pixels = [b.load(b.gep(places, [n])) for n in numbers]
+                    inside = [
+                        b.select(b.icmp_signed("==", pixel, outside), INT64(0), pixel) for pixel in pixels
+                    ]
+                    own, addends = ([b.add(pixel, c) for pixel in some] for some in (pixels, inside))
+                    Finisher(e, 5, BIAS | ADD | RECTIFY).store(image, own, values, c, None, addends)
+                for target, value in zip(targets, values) if role != OUTPUT else ():
                     if role == INPUT_GRAD:
                         old = e.load(target, LINE)
                         value = b.select(e.first_lanes(b.sub(lead, c), LINE), old, b.fadd(old, value))
-                    e.store(target, value)
+                    e.store(target, e.narrowed(value, target.type.pointee))
 
     return emitted(types.void, (role, m, r, pixels, planes, finish), emit)

@@ -27,14 +27,17 @@ from minicaffe.backends.cpu.convolution.toom_cook import (
     matrix_for,
 )
 from minicaffe.backends.cpu.convolution.winograd_kernels import MOST_TILES, convolver, correlator, transformer
-from minicaffe.backends.cpu.elementwise.pointwise import add_up, constant, slopes_for
+from minicaffe.backends.cpu.elementwise import finishing
+from minicaffe.backends.cpu.elementwise.finishing import Finish, finish_for
+from minicaffe.backends.cpu.elementwise.pointwise import add_up
 from minicaffe.backends.cpu.products.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
 from minicaffe.backends.cpu.products.tile import ROWS
 from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.recording import cached
-from minicaffe.backends.cpu.runtime.simd import LANES
-from minicaffe.backends.cpu.runtime.strided import contiguous, head, zeros
-from minicaffe.backends.ops import Cache, Shape, Slope
+from minicaffe.backends.cpu.runtime.strided import contiguous, head, pitch_of, zeros
+from minicaffe.backends.epilogue import NOTHING, Epilogue, float_type
+from minicaffe.backends.ops import Cache, Shape
 
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
 SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read again for every few tiles
@@ -61,7 +64,7 @@ class _Tiling(NamedTuple):
     def geometry(self, role: int, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
         """What `locate` needs."""
         side = matrix_for(role, self.m, self.r).shape[role not in TO_IMAGE]
-        return (*image.shape[1:], *pad, *self.grid, side, self.m, int(flip))
+        return (*image.shape[1:], pitch_of(image), *pad, *self.grid, side, self.m, int(flip))
 
     def convolve(
         self,
@@ -71,22 +74,13 @@ class _Tiling(NamedTuple):
         y: np.ndarray,
         pad: Shape,
         each: int,
-        bias: np.ndarray,
-        slopes: np.ndarray,
+        finish: Finish,
     ) -> None:
         """From `x` to `y` in one kernel, with `each` tiles to a task."""
         count, pads = len(x) * self.grid[0] * self.grid[1], (pad, (0, 0))[:: 1 if roles[0] == INPUT else -1]
-        sizes = (count, each, self.groups, *(step // x.itemsize for step in u.view.strides[:3]))
-        arguments = (
-            head(x),
-            head(y),
-            head(u.view),
-            bias,
-            *map(self.geometry, roles, (x, y), pads),
-            sizes,
-            slopes,
-        )
-        room = (each * self.planes + 1) * (x.shape[-1] + y.shape[-1] + 2 * LINE)
+        sizes = (count, each, self.groups, *(step // u.view.itemsize for step in u.view.strides[:3]))
+        arguments = head(x), head(y), head(u.view), *map(self.geometry, roles, (x, y), pads), sizes, finish
+        room = (each * self.planes + 2) * (x.shape[-1] + y.shape[-1] + 2 * LINE)
         threads.run(convolver(*roles, self.m, self.r), -(-count // each), *arguments, room=room)
 
     def chunks(self, images: int, channels: int) -> Iterator[range]:
@@ -97,6 +91,7 @@ class _Tiling(NamedTuple):
 
     def buffer(self, count: int, channels: int, dtype: np.dtype[Any], gap: int = 0) -> np.ndarray:
         """groups x planes x tiles x channels. Spare lines spread tiles, and planes, over the cache."""
+        dtype = float_type(dtype)
         step, item = channels + gap, dtype.itemsize
         store = memory.empty((count, self.planes * step + LINE), dtype)
         shape = (self.groups, self.planes, count, channels // self.groups)
@@ -110,8 +105,7 @@ class _Tiling(NamedTuple):
         planes: np.ndarray | None = None,
         pad: Shape = (0, 0),
         flip: bool = False,
-        bias: np.ndarray | None = None,
-        slopes: np.ndarray | None = None,
+        finish: Finish | None = None,
     ) -> np.ndarray:
         """Move `tiles` between the contiguous `image` and `planes`, which are given back."""
         count, channels, pixels = len(tiles), image.shape[-1], head(image)
@@ -120,13 +114,7 @@ class _Tiling(NamedTuple):
         each = threads.rows_per_task(count, self.planes * channels)
         steps = (planes.strides[2] // planes.itemsize, planes.strides[1] // planes.itemsize)
         where = (self.geometry(role, image, pad, flip), (role, tiles.start, count, each, *steps))
-        arguments = (
-            pixels,
-            head(planes),
-            pixels if bias is None else bias,
-            *where,
-            pixels if slopes is None else slopes,
-        )
+        arguments = pixels, head(planes), *where, finish or finish_for(NOTHING, image, 0)
         threads.run(transformer(self.m, self.r), -(-count // each), *arguments, room=channels)
         return planes
 
@@ -153,20 +141,19 @@ def forward(
     m: int,
     cache: Cache | None,
     bias: np.ndarray | None = None,
-    slope: Slope = None,
+    epilogue: Epilogue = NOTHING,
     flip: bool = False,
 ) -> np.ndarray:
     """With `flip` the kernel is turned half round, as the gradient for the input needs."""
     outputs, u = len(w) * w.shape[-1], _transformed(w, m, flip, cache, "flipped" if flip else "forward")
-    x, y = contiguous(x), memory.empty((len(x), *size, outputs), x.dtype)
-    bias = constant(0, outputs, x.dtype) if bias is None else bias
-    slopes = slopes_for(1 if slope is None else slope, outputs, x.dtype)
+    x, y = contiguous(x), finishing.result((len(x), *size, outputs), x.dtype, epilogue)
+    finish = finish_for(epilogue, y, outputs, bias)
     tiling = _Tiling.of(size, m, w.shape[1], len(w))
     count = len(x) * tiling.grid[0] * tiling.grid[1]
     # Both ways give the same bits, so the thread count may choose between them.
     if _fits_one_kernel(u) and count >= max(2 * ROWS, u.view.nbytes // BYTES_PER_TILE) * thread_count():
         each = even(count, min(MOST_TILES, count // (2 * thread_count())), ROWS)
-        tiling.convolve((INPUT, OUTPUT), x, u, y, pad, each, bias, slopes)
+        tiling.convolve((INPUT, OUTPUT), x, u, y, pad, each, finish)
         return y
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
         left, products = (
@@ -174,7 +161,7 @@ def forward(
             tiling.buffer(len(tiles), outputs, x.dtype),
         )
         multiply(Matrices(left, 2), u, Matrices(products, 2), has_zeros=False)
-        tiling.transform(OUTPUT, y, tiles, products, bias=bias, slopes=slopes)
+        tiling.transform(OUTPUT, y, tiles, products, finish=finish)
     return y
 
 
@@ -185,22 +172,22 @@ def overlaps(top: Shape, size: Shape, m: int) -> bool:
 
 
 def input_grad(
-    dy: np.ndarray, w: np.ndarray, pad: Shape, size: Shape, m: int, cache: Cache | None
+    dy: np.ndarray, w: np.ndarray, pad: Shape, size: Shape, m: int, cache: Cache | None, epilogue: Epilogue
 ) -> np.ndarray:
     """A convolution of `dy` with the kernel turned round; or, if that takes far more tiles, the sum of
-    B [(G w G') * (A dy A')] B' over the tiles of `dy`, for which a task must have whole images."""
+    B [(G w G') * (A dy A')] B' over the tiles of `dy`, for which a task must have whole images.
+
+    Where tiles overlap, there can be no epilogue."""
     r, w = w.shape[1], w.swapaxes(-1, -2)
     tiling = _Tiling.of(dy.shape[1:3], m, r, len(w))
     tiles = math.prod(tiling.grid)
     if overlaps(dy.shape[:3], size, m):
         u = _transformed(w, m, False, cache, "transposed")
         if _fits_one_kernel(u):
-            dx = zeros((len(dy), *size, len(w) * w.shape[-1]), dy.dtype)
-            tiling.convolve(
-                (OUTPUT_GRAD, INPUT_GRAD), dy, u, dx, pad, MOST_TILES // tiles * tiles, head(dx), head(dx)
-            )
+            dx = zeros((len(dy), *size, len(w) * w.shape[-1]), w.dtype)
+            tiling.convolve((OUTPUT_GRAD, INPUT_GRAD), dy, u, dx, pad, MOST_TILES // tiles * tiles, ())
             return dx
-    return forward(dy, w, tuple(r - 1 - p for p in pad), size, m, cache, flip=True)
+    return forward(dy, w, tuple(r - 1 - p for p in pad), size, m, cache, None, epilogue, flip=True)
 
 
 def sums_in_cache(inputs: int, outputs: int) -> bool:
@@ -212,13 +199,15 @@ def _small_weight_grad(x: np.ndarray, dy: np.ndarray, pad: Shape, tiling: _Tilin
     m, r, groups, grid = tiling
     inputs, outputs, count = x.shape[-1] // groups, dy.shape[-1] // groups, len(x) * math.prod(grid)
     each = even(count, max(count * groups // 16, 4 * MOST_TILES), MOST_TILES)
-    parts = memory.empty((-(-count // each), groups * inputs, tiling.planes * outputs + LINE), x.dtype)
+    parts = memory.empty(
+        (-(-count // each), groups * inputs, tiling.planes * outputs + LINE), float_type(x.dtype)
+    )
     geometry = tiling.geometry(INPUT, x, pad), tiling.geometry(OUTPUT_GRAD, dy)
     arguments = head(x), head(dy), head(parts), *geometry, (count, each, groups)
     room = (MOST_TILES * tiling.planes + 1) * (inputs + outputs + 2 * LINE)
     threads.run(correlator(m, r), len(parts) * groups, *arguments, room=room)
     du = add_up(parts)[:, :-LINE].reshape(1, groups * inputs, tiling.planes, outputs).swapaxes(1, 2)
-    dw = memory.empty((groups * inputs, r, r, outputs), x.dtype)
+    dw = memory.empty((groups * inputs, r, r, outputs), du.dtype)
     _Tiling(m, r, 1).transform(WEIGHT_GRAD, dw, range(len(dw)), du)
     return dw.reshape(groups, inputs, r, r, outputs).transpose(0, 2, 3, 1, 4)
 
@@ -240,6 +229,6 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, r: int, pad: Shape, m: int, group
             add=tiles.start > 0,
             has_zeros=False,
         )
-    dw = memory.empty((inputs, r, r, outputs), x.dtype)
+    dw = memory.empty((inputs, r, r, outputs), du.dtype)
     kernels.transform(WEIGHT_GRAD, dw, range(inputs), du)
     return dw.reshape(inputs, r, r, groups, -1).transpose(3, 1, 2, 0, 4)

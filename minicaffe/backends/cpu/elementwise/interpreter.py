@@ -11,20 +11,8 @@ from typing import Any
 from llvmlite import ir
 
 from minicaffe.backends.cpu.runtime.compiler import inlined, intrinsic, kernel, subroutine
-from minicaffe.backends.cpu.runtime.simd import (
-    INT32,
-    LANES,
-    Emitter,
-    at,
-    distance,
-    emitted,
-    fma,
-    load,
-    select,
-    splat,
-    store,
-    table,
-)
+from minicaffe.backends.cpu.runtime.emitter import INT32, LANES, Emitter, emitted
+from minicaffe.backends.cpu.runtime.simd import at, distance, fma, load, select, splat, store, table
 from minicaffe.backends.cpu.runtime.strided import offsets
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.rules import sign, sqrt

@@ -8,18 +8,20 @@ import numpy as np
 
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import kernel
-from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, store
+from minicaffe.backends.cpu.runtime.emitter import LANES
+from minicaffe.backends.cpu.runtime.simd import at, fma, load, store
 from minicaffe.backends.cpu.runtime.strided import channels_first, head, pixels
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
+from minicaffe.backends.epilogue import float_type
 from minicaffe.backends.rules import sqrt
 
 PIXELS = 8  # at a time, so that a stage's stores have landed before the next reads across them
 
 
 @kernel
-def _lrn(queue: int, x: Any, dy: Any, out: Any, sizes: Any, alpha: float, beta: float, k: float) -> None:
+def _lrn(queue: int, x: Any, dy: Any, out: Any, sizes: Any, constants: Any) -> None:
     """With s = k + alpha sum(x^2): y = x s^-beta, and dx = dy s^-beta - 2 alpha beta x sum(dy y / s)."""
-    scratch = workspace(queue, x)
+    scratch, alpha, beta, k = workspace(queue, constants), constants[0], constants[1], constants[2]
     rows, each, channels, size, room = sizes
     squares, ratios = at(scratch, 0), at(scratch, PIXELS * room)
     for c in range(2 * PIXELS * room):
@@ -67,5 +69,12 @@ def lrn(x: np.ndarray, dy: np.ndarray | None, size: int, alpha: float, beta: flo
         each = threads.rows_per_task(rows, 4 * channels)
         arrays = (head(x), head(x)[:0] if dy is None else head(pixels(dy)), head(out))
         sizes = (rows, each, channels, size, room)
-        threads.run(_lrn, -(-rows // each), *arrays, sizes, alpha, beta, k, room=2 * PIXELS * room)
+        threads.run(
+            _lrn,
+            -(-rows // each),
+            *arrays,
+            sizes,
+            np.array([alpha, beta, k], float_type(x.dtype)),
+            room=2 * PIXELS * room,
+        )
     return channels_first(out)

@@ -2,41 +2,81 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
+from minicaffe.backends.cpu.elementwise import finishing
+from minicaffe.backends.cpu.elementwise.finishing import Finisher, constant, finish_for
 from minicaffe.backends.cpu.runtime import memory, threads
-from minicaffe.backends.cpu.runtime.compiler import kernel
-from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, prefetch, rectify, select, splat, store
-from minicaffe.backends.cpu.runtime.strided import channels_first, channels_last, contiguous, head
+from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, types
+from minicaffe.backends.cpu.runtime.emitter import INT64, LANES, Emitter, emitted
+from minicaffe.backends.cpu.runtime.simd import at, fma, load, prefetch, select, splat, store
+from minicaffe.backends.cpu.runtime.strided import channels_first, channels_last, contiguous, head, pitch_of
 from minicaffe.backends.cpu.runtime.tasks import claim
-from minicaffe.backends.ops import Gate, Slope
+from minicaffe.backends.epilogue import NOTHING, Epilogue, float_type
+from minicaffe.backends.ops import Gate
 
-RUN = 1024  # the row length, where channels do not matter
+FEW = 1 << 14  # values, for which it does not pay to repeat the coefficients
+TOGETHER = 4  # rows that share each load of a coefficient
 BAND = 8  # rows summed in registers
 
 
+@intrinsic
+def _blend_rows(_: Any, arrays: Any, rows: Any, terms: Any, leak: Any, finish: Any) -> Any:
+    """out = finish(a p' + b q + c), where p' is p, times `leak` wherever (gate_scale q + gate_shift) <= 0.
+
+    arrays: (p, q, out)
+    rows:   (the first of TOGETHER rows, 1 or else 0 to repeat it, their width, and the three arrays' pitches)
+    terms:  (a, b, c, gate_scale, gate_shift, whether to use any, whether to use b and the gate's)
+    """
+
+    def emit(e: Emitter) -> None:
+        b, (p, q, out), (first, step, width, *pitches) = e.builder, e.parts(0), e.parts(1)
+        *coefficients, is_affine, has_q = e.parts(2)
+        numbers = [b.add(first, b.mul(step, INT64(i))) for i in range(TOGETHER)]
+        leaks = e.splat(e.cast(3, terms[0].dtype))
+        one, zero = (ir.Constant(leaks.type, [n] * LANES) for n in (1.0, 0.0))
+
+        def vectors(j: Any, count: Any) -> None:
+            p_at, q_at, out_at = ([b.add(b.mul(n, pitch), j) for n in numbers] for pitch in pitches)
+
+            def loaded(array: Any, places: list[Any]) -> list[Any]:
+                return [e.widened(e.load_some(b.gep(array, [place]), count)) for place in places]
+
+            slots = [cgutils.alloca_once_value(b, value) for value in loaded(p, p_at)]
+            with b.if_then(is_affine):
+                [[a], [c]] = (loaded(coefficients[i], [j]) for i in (0, 2))
+                with b.if_else(has_q) as (both, alone):
+                    with both:
+                        [[factor], [scale], [shift]] = (loaded(coefficients[i], [j]) for i in (1, 3, 4))
+                        for slot, other in zip(slots, loaded(q, q_at)):
+                            is_open = b.fcmp_ordered(">", e.math("fmuladd", scale, other, shift), zero)
+                            gated = b.fmul(b.load(slot), b.select(is_open, one, leaks))
+                            b.store(e.math("fmuladd", a, gated, e.math("fmuladd", factor, other, c)), slot)
+                    with alone:
+                        for slot in slots:
+                            b.store(e.math("fmuladd", a, b.load(slot), c), slot)
+            Finisher(e, 4).store(out, out_at, [b.load(slot) for slot in slots], j, count)
+
+        e.for_vectors(width, LANES, vectors)
+
+    return emitted(types.void, (arrays, rows, terms, leak, finish), emit)
+
+
 @kernel
-def _blend(queue: int, p: Any, q: Any, out: Any, terms: Any, sizes: Any, leak: float) -> None:
-    """out = relu(a p' + b q + c), where p' is p, times `leak` wherever (gate_scale q + gate_shift) <= 0."""
-    count, each, width = sizes
-    a, b, c, gate_scale, gate_shift, slopes = terms
+def _blend(queue: int, arrays: Any, terms: Any, sizes: Any, leak: float, finish: Any) -> None:
+    count, each, width, p_pitch, q_pitch, out_pitch = sizes
+    whole = count // width  # a short row may follow
     for task in claim(queue):
-        for row in range(task * each * width, min(count, (task + 1) * each * width), width):
-            for j in range(0, min(width, count - row), LANES):
-                lanes = min(width, count - row) - j
-                value, result = load(p, row + j, lanes), load(c, j, lanes)
-                if len(q):
-                    other = load(q, row + j, lanes)
-                    result = fma(load(b, j, lanes), other, result)
-                    if leak != 1:
-                        gate = fma(load(gate_scale, j, lanes), other, load(gate_shift, j, lanes))
-                        value = select(gate > 0, value, value * leak)
-                result = fma(load(a, j, lanes), value, result)
-                store(out, row + j, lanes, rectify(result, load(slopes, j, lanes)) if len(slopes) else result)
+        row, end = task * each, min((count + width - 1) // width, (task + 1) * each)
+        while row < end:
+            step = np.int64(row + TOGETHER <= min(end, whole))
+            rows = row, step, min(width, count - row * width), p_pitch, q_pitch, out_pitch
+            _blend_rows(arrays, rows, terms, leak, finish)
+            row += 1 + (TOGETHER - 1) * step
 
 
 @kernel
@@ -93,18 +133,6 @@ def add_up(parts: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return out
 
 
-@functools.lru_cache(maxsize=1024)
-def constant(value: float, count: int, dtype: np.dtype[Any]) -> np.ndarray:
-    return np.full(count, value, dtype)
-
-
-def slopes_for(slope: Slope, channels: int, dtype: np.dtype[Any]) -> np.ndarray:
-    """As kernels take it: one for each channel, or none for no ReLU."""
-    if isinstance(slope, np.ndarray):
-        return contiguous(slope)
-    return constant(0, 0, dtype) if slope is None else constant(slope, channels, dtype)
-
-
 def _rows(x: np.ndarray) -> np.ndarray:
     return contiguous(channels_last(x) if x.ndim > 2 else x)
 
@@ -115,7 +143,7 @@ def _like(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 def _folds(x: np.ndarray, channels: int) -> int:
     """How many pixels to treat as one, so that a few channels fill whole vectors."""
-    return LANES // math.gcd(LANES, channels) if channels < 4 * LANES and x.size > 16 * RUN else 1
+    return LANES // math.gcd(LANES, channels) if channels < 4 * LANES and x.size > FEW else 1
 
 
 def _repeated(terms: tuple[np.ndarray, ...], folds: int) -> tuple[np.ndarray, ...]:
@@ -125,72 +153,83 @@ def _repeated(terms: tuple[np.ndarray, ...], folds: int) -> tuple[np.ndarray, ..
     return tuple(made[id(term)] for term in terms)
 
 
-def _run_blend(
-    p: np.ndarray,
-    q: np.ndarray | None,
-    terms: tuple[np.ndarray, ...],
-    leak: float,
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    out, width = memory.empty(p.shape, p.dtype) if out is None else out, len(terms[0])
-    if p.size:
-        rows = -(-p.size // width)
-        each = threads.rows_per_task(rows, width)
-        arrays = (head(p), terms[0][:0] if q is None else head(q), head(out))
-        threads.run(_blend, -(-rows // each), *arrays, terms, (p.size, each, width), float(leak))
-    return out
-
-
-def combine(
-    p: np.ndarray,
-    q: np.ndarray | None,
-    add: bool,
-    leak: float,
-    slope: Slope,
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    """relu(p' + q) or relu(p'), where p' is p, times `leak` wherever q <= 0. `out` needs C order."""
-    by_channel = isinstance(slope, np.ndarray)
-    width = len(slope) if by_channel else RUN
-    zero, one = constant(0, width, p.dtype), constant(1, width, p.dtype)
-    terms = (one, one if add else zero, zero, one, zero, slopes_for(slope, width, p.dtype))
-    if by_channel:
-        return _like(
-            p,
-            _run_blend(_rows(p), q if q is None else _rows(q), _repeated(terms, _folds(p, width)), leak, out),
-        )
-    if p.flags.c_contiguous and (q is None or q.flags.c_contiguous):
-        return _run_blend(p, q, terms, leak, out)
-    return _like(p, _run_blend(_rows(p), None if q is None else _rows(q), terms, leak))
+def _pitched(x: np.ndarray) -> tuple[np.ndarray, int]:
+    """Channels-last, and the step from one pixel to the next. Only what has no such step is copied."""
+    rows = channels_last(x) if x.ndim > 2 else x
+    return (rows, pitch) if (pitch := pitch_of(rows)) else (contiguous(rows), rows.shape[-1])
 
 
 def blend(
     p: np.ndarray,
     q: np.ndarray | None,
-    a: np.ndarray,
-    b: np.ndarray,
-    c: np.ndarray,
-    gate: Gate | None,
-    slope: Slope,
+    terms: tuple[np.ndarray | float, ...],
+    leak: float = 1,
+    epilogue: Epilogue = NOTHING,
+    bias: np.ndarray | None = None,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
-    terms = (a, b, c, *(gate[:2] if gate else (a, a)), slopes_for(slope, len(a), p.dtype))
-    terms, leak = _repeated(terms, _folds(p, len(a))), gate.slope if gate else 1
-    return _like(p, _run_blend(_rows(p), None if q is None else _rows(q), terms, leak))
+    """What `_blend_rows` gives, for no terms, or a and c, or all five.
+
+    Each is a number, or one for each channel. An `out` must be in C order, as the others must then be.
+    """
+    dtype, addend, grid = float_type(p.dtype), epilogue.addend, epilogue.input_grid
+    vectors = [x for x in (*terms, bias, epilogue.slope) if isinstance(x, np.ndarray)]
+    given = [x for x in (p, q, addend) if x is not None]
+    is_flat = not (vectors or epilogue.into) and (p.ndim < 2 or all(x.flags.c_contiguous for x in given))
+    if is_flat:
+        rows, channels = [contiguous(x) for x in given], 1
+        pitches = [1] * 3
+    else:
+        (first, p_pitch), (second, q_pitch) = _pitched(p), _pitched(p if q is None else q)
+        rows, channels = (
+            [first, *[second] * (q is not None), *([] if addend is None else [_rows(addend)])],
+            p.shape[1],
+        )
+        pitches = [p_pitch, q_pitch, epilogue.into[0].shape[1] if epilogue.into else channels]
+    out = finishing.result(rows[0].shape, dtype, epilogue) if out is None else out
+    if p.size:
+        width = channels
+        if pitches == [channels] * 3:
+            width = channels * _folds(p, channels) if vectors else LANES
+            pitches = [width] * 3
+
+        def spread(x: Any) -> Any:
+            if not isinstance(x, np.ndarray):
+                return None if x is None else constant(x, width, dtype)
+            return _repeated((x,), width // channels)[0]
+
+        spreads = list(map(spread, terms)) or [constant(0, 0, dtype)] * 2
+        five = spreads if len(spreads) == 5 else [spreads[0], *[spreads[1]] * 4]
+        scaling = grid and (constant(-grid.zero_point, width, np.dtype(np.int32)), spread(grid.scale))
+        if isinstance(epilogue.slope, np.ndarray):
+            epilogue = epilogue._replace(slope=spread(epilogue.slope))
+        finish = finish_for(epilogue, out, width, spread(bias), scaling, None if addend is None else rows[-1])
+        count = -(-p.size // width)
+        each = -(-threads.rows_per_task(count, width) // TOGETHER) * TOGETHER
+        arrays = head(rows[0]), head(rows[q is not None]), head(out)
+        settings = (*five, bool(terms), q is not None), (p.size, each, width, *pitches), float(leak), finish
+        threads.run(_blend, -(-count // each), arrays, *settings)
+    return out if is_flat else _like(p, out)
+
+
+def finished(x: np.ndarray, epilogue: Epilogue, bias: np.ndarray | None = None) -> np.ndarray:
+    """The epilogue as a pass of its own."""
+    return x if epilogue is NOTHING and bias is None else blend(x, None, (), 1, epilogue, bias)
 
 
 def sums(
     p: np.ndarray, q: np.ndarray, p_centre: np.ndarray, q_centre: np.ndarray, gate: Gate | None
 ) -> np.ndarray:
     """The two rows of sums of `_sums`, over all pixels."""
-    width = p.shape[1]
+    width, dtype = p.shape[1], float_type(p.dtype)
     if not p.size:
-        return np.zeros((2, width), p.dtype)
+        return np.zeros((2, width), dtype)
     p, q = (_rows(p),) * 2 if p is q else (_rows(p), _rows(q))
     terms = (p_centre, q_centre, *(gate[:2] if gate else (p_centre, p_centre)))
     folds = _folds(p, width) if p.size // width % _folds(p, width) == 0 else 1
     rows, width = p.size // (width * folds), width * folds
     each = max(min(threads.rows_per_task(rows, width), BAND * terms_per_part(rows // BAND)), 4 * BAND)
-    parts = memory.empty((-(-rows // each), 2, width), p.dtype)
+    parts = memory.empty((-(-rows // each), 2, width), dtype)
     leak = float(gate.slope) if gate else 1.0
     threads.run(
         _sums, len(parts), head(p), head(q), head(parts), _repeated(terms, folds), (p.size, each, width), leak

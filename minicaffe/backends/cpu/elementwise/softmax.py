@@ -9,7 +9,8 @@ import numpy as np
 from minicaffe.backends.cpu.elementwise.interpreter import exp
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import kernel
-from minicaffe.backends.cpu.runtime.simd import LANES, at, load, select, splat, store, total
+from minicaffe.backends.cpu.runtime.emitter import LANES
+from minicaffe.backends.cpu.runtime.simd import at, load, select, splat, store, total
 from minicaffe.backends.cpu.runtime.strided import head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 

@@ -1,4 +1,4 @@
-"""Products with one large matrix that is used once, as in InnerProduct. It is read where it lies."""
+"""Products with one large matrix that is used once, as in InnerProduct. Floats are read where they lie."""
 
 from __future__ import annotations
 
@@ -6,14 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu.elementwise import pointwise
-from minicaffe.backends.cpu.products.gemm import Matrices, even, multiply, pack
+from minicaffe.backends.cpu.elementwise import finishing, pointwise
+from minicaffe.backends.cpu.products import integers
+from minicaffe.backends.cpu.products.dot import BYTE_SHIFT
+from minicaffe.backends.cpu.products.gemm import Matrices, Panels, even, multiply, pack
+from minicaffe.backends.cpu.products.words import as_words
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
-from minicaffe.backends.cpu.runtime.simd import LANES, at, fma, load, splat, store, total
+from minicaffe.backends.cpu.runtime.emitter import LANES
+from minicaffe.backends.cpu.runtime.recording import cached
+from minicaffe.backends.cpu.runtime.simd import at, fma, load, splat, store, total
 from minicaffe.backends.cpu.runtime.strided import contiguous, head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
-from minicaffe.backends.ops import Slope
+from minicaffe.backends.epilogue import NOTHING, Epilogue, Grid
+from minicaffe.backends.ops import Cache
 
 FEW = LANES // 4  # rows that would leave most of a vector idle
 MANY = 64  # rows that pay for rearranging the large matrix, after which their zeros can be skipped
@@ -84,14 +90,45 @@ def _combinations(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
                     store(out, place, lanes, load(out, place, lanes) + load(part, i * each + j, lanes))
 
 
-def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: Slope) -> np.ndarray:
+def _word_panels(b: np.ndarray) -> Panels:
+    return pack(Matrices(as_words(b, 0)))
+
+
+def _narrow_matmul(
+    a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, epilogue: Epilogue, cache: Cache | None
+) -> np.ndarray:
+    """`a` is bfloat16 or bytes, and `b` is rounded to match."""
+    y, scaling = finishing.result((len(a), b.shape[1]), a.dtype, epilogue), None
+    if grid := epilogue.input_grid:
+        shifted = Grid(grid.scale, grid.zero_point - BYTE_SHIFT)
+        panels, scaling = integers.prepared(b.T, shifted, lambda whole: _word_panels(whole.T), cache)
+    else:
+        panels = cached(cache, "pairs", lambda: _word_panels(b))
+    finish = finishing.finish_for(epilogue, y, y.shape[1], bias, scaling)
+    multiply(Matrices(as_words(a, 1)), panels, Matrices(y), finish)
+    return y
+
+
+def matmul(
+    a: np.ndarray,
+    b: np.ndarray,
+    bias: np.ndarray | None = None,
+    epilogue: Epilogue = NOTHING,
+    cache: Cache | None = None,
+) -> np.ndarray:
+    if a.dtype.kind != "f":
+        return _narrow_matmul(a, b, bias, epilogue, cache)
     (rows, depth), columns = a.shape, b.shape[1]
-    y = memory.empty((rows, columns), a.dtype)
     by_columns = b.flags.f_contiguous and depth > 1 and (rows <= FEW or b.size > SMALL)
-    if not (a.size and rows < min(columns, MANY) and (by_columns or (rows <= FEW and b.flags.c_contiguous))):
-        multiply(Matrices(a), Matrices(b), Matrices(y), bias, slope)
+    is_few = a.size and rows < min(columns, MANY) and (by_columns or (rows <= FEW and b.flags.c_contiguous))
+    if not is_few and depth and bias is not None:
+        y = finishing.result((rows, columns), a.dtype, epilogue)
+        multiply(Matrices(a), Matrices(b), Matrices(y), finishing.finish_for(epilogue, y, columns, bias))
         return y
-    if rows <= FEW:
+    y = memory.empty((rows, columns), a.dtype)
+    if not is_few:
+        multiply(Matrices(a), Matrices(b), Matrices(y))
+    elif rows <= FEW:
         unit = 4 if by_columns else even(columns, RUN, LANES)
         each = -(-threads.rows_per_task(columns, depth * rows // 4) // unit) * unit
         arrays = (head(contiguous(a)), head(b), head(y))
@@ -101,6 +138,4 @@ def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, slope: Slope) 
         y = y.reshape(columns, rows)
         multiply(Matrices(b.T), pack(Matrices(a.T), meets_zeros=False), Matrices(y), has_zeros=False)
         y = contiguous(y.T)
-    if bias is None:
-        return y if slope is None else pointwise.combine(y, None, False, 1, slope)
-    return pointwise.blend(y, None, pointwise.constant(1, columns, y.dtype), bias, bias, None, slope)
+    return pointwise.finished(y, epilogue, bias)

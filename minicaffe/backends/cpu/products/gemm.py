@@ -7,13 +7,13 @@ and columns up in tables of offsets, so a transposed matrix or a convolution's p
 from __future__ import annotations
 
 import functools
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minicaffe.backends import thread_count
-from minicaffe.backends.cpu.elementwise.pointwise import add_up, combine, slopes_for
+from minicaffe.backends.cpu.elementwise.finishing import Finish, constant, finish_for
+from minicaffe.backends.cpu.elementwise.pointwise import add_up
 from minicaffe.backends.cpu.products import sparse
 from minicaffe.backends.cpu.products.gemm_kernel import (
     BLOCK_FLOATS,
@@ -23,13 +23,14 @@ from minicaffe.backends.cpu.products.gemm_kernel import (
     MOST_DEPTH,
     MOST_ROWS,
     NEVER,
+    ROOM,
     STRIP,
     Blocking,
-    multiply_blocks,
+    multiplier,
 )
 from minicaffe.backends.cpu.products.tile import ROWS
 from minicaffe.backends.cpu.runtime import memory, threads
-from minicaffe.backends.cpu.runtime.simd import LANES
+from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.strided import (
     Axis,
     clear,
@@ -39,7 +40,8 @@ from minicaffe.backends.cpu.runtime.strided import (
     length,
     merged,
 )
-from minicaffe.backends.ops import Shape, Slope
+from minicaffe.backends.epilogue import BFLOAT16, NOTHING, float_type
+from minicaffe.backends.ops import Shape
 
 UNCUT_DEPTH = 512  # with packed panels, sums this long are never cut into blocks
 TASK_WORK = 1 << 18  # multiplications that are worth a task
@@ -70,16 +72,17 @@ def pack(b: Matrices, meets_zeros: bool = True) -> Panels:
     if rest:
         clear(target[..., whole, :])
         copy(target[..., whole, :rest], view[..., whole * LANES :])
-    survey = sparse.survey(out) if meets_zeros and view.shape[-1] >= sparse.WIDTH else None
+    is_wide = meets_zeros and view.dtype.kind == "f" and view.shape[-1] >= sparse.WIDTH
+    survey = sparse.survey(out) if is_wide else None
     return Panels(out.reshape(*out.shape[: lead + 1], -1, LANES), survey)
 
 
-Layout = tuple[Shape, Shape, int, int]  # a view's shape and strides, and how its axes are shared out
+Layout = tuple[Shape, Shape, np.dtype[Any], int, int]  # a view's, and how its axes are shared out
 
 
-def _axes(layout: Layout, itemsize: int) -> list[Axis]:
-    shape, strides, batch, rows = layout
-    levels = [(n, stride // itemsize) for n, stride in zip(shape, strides)]
+def _axes(layout: Layout) -> list[Axis]:
+    shape, strides, dtype, batch, rows = layout
+    levels = [(n, stride // dtype.itemsize) for n, stride in zip(shape, strides)]
     return [merged(part) for part in (levels[:batch], levels[batch : batch + rows], levels[batch + rows :])]
 
 
@@ -90,6 +93,7 @@ def even(total: int, most: int, unit: int = 1) -> int:
 
 
 class _Plan(NamedTuple):
+    kernel: Any
     tasks: int
     parts: int
     axes: np.ndarray
@@ -101,23 +105,23 @@ def _plan(
     a: Layout,
     b: Layout,
     c: Layout,
-    itemsize: int,
     packed: bool,
     divisible: bool,
     has_zeros: bool,
     workers: int,
 ) -> _Plan:
     """Cut the product into tasks. Only the depth's cuts affect rounding, and they ignore `workers`."""
-    (a_batch, a_rows, a_depth), (c_batch, c_rows, c_columns) = _axes(a, itemsize), _axes(c, itemsize)
-    b_batch, b_depth, b_columns = _axes(b, itemsize)
+    (a_batch, a_rows, a_depth), (c_batch, c_rows, c_columns) = _axes(a), _axes(c)
+    b_batch, b_depth, b_columns = _axes(b)
     batch, m, n, k = length(c_batch), length(c_rows), length(c_columns), length(a_depth)
     b_size = (length(b_columns) // LANES, n) if packed else (length(b_depth), length(b_columns))
     assert c_columns == [(n, 1)] and (length(a_batch), length(b_batch)) == (batch, batch)
     assert length(a_rows) == m and b_size == (k, n) and (not packed or length(b_depth) * LANES >= n)
+    pairs = a[2] == BFLOAT16
+    assert a[2] == b[2] and (a[2].kind == "f" or packed != pairs)
     # Walking down a column of a wide matrix would use a few cache sets and one value of each line.
-    copies_a = (
-        abs(a_depth[-1][1]) * min(n, 1024) >= BLOCK_FLOATS and a_rows[-1][1] == 1 and a_rows[-1][0] >= LANES
-    )
+    is_transposed = a[2].kind == "f" and a_rows[-1][1] == 1 and a_rows[-1][0] >= LANES and a_depth[-1][0] > 4
+    copies_a = is_transposed and abs(a_depth[-1][1]) * min(n, 1024) >= BLOCK_FLOATS
     skips = NEVER
     if has_zeros and n >= sparse.WIDTH and m >= sparse.FEWEST_ROWS:
         runs = [count for count, step in (a_rows[-1], a_depth[-1]) if step == 1]
@@ -128,11 +132,13 @@ def _plan(
         parts = max(1, min(16 // (batch * -(-m // 192) * -(-n // 256)), k // 512))
     part_k = -(-k // parts)
     parts = -(-k // part_k)
+    terms = 1 + pairs  # in a word
+    copies = copies_a or not packed
     block_k = even(
-        part_k, 256 if copies_a or not packed else min(MOST_DEPTH, max(UNCUT_DEPTH, BLOCK_FLOATS // n))
+        part_k, 256 * terms if copies else min(MOST_DEPTH, max(UNCUT_DEPTH, BLOCK_FLOATS // n)), terms
     )
-    block_n = even(n, min(MOST_COLUMNS, (1 if packed else 2) * BLOCK_FLOATS // block_k), unit)
-    block_m = even(m, MOST_ROWS if copies_a or not packed else 192, STRIP)
+    block_n = even(n, min(MOST_COLUMNS, (1 if packed else 2 * terms) * BLOCK_FLOATS // block_k), unit)
+    block_m = even(m, MOST_ROWS if copies else 192, STRIP)
 
     # Each thread keeps to its own images, or else to its own weights: lines move slowly between cores.
     by_rows = packed and m > n
@@ -153,27 +159,27 @@ def _plan(
             block_m = even(m, block_m // 2 + STRIP - 1, STRIP)
         else:
             break
-    panel_step = b[1][b[2]] // itemsize if packed else 0
+    panel_step = b[1][b[3]] // b[2].itemsize if packed else 0
     a_runs = (a_rows == [(m, k)] and block_k == k <= 256) or (a_depth == [(k, m)] and block_m >= m)
     b_runs = streams if packed else b_depth == [(k, n)] and block_n >= n
     choices = map(int, (copies_a, by_rows, skips, a_runs, b_runs))
     sizes = Blocking(m, n, k, batch, block_m, block_n, block_k, part_k, panel_step, *choices)
     axes = encode([a_batch, a_rows, a_depth, b_batch, b_depth, b_columns, c_batch, c_rows])
-    return _Plan(tasks(), parts, axes, tuple(sizes))
+    return _Plan(multiplier(not pairs and bool(copies or skips), pairs), tasks(), parts, axes, tuple(sizes))
 
 
 def multiply(
     a: Matrices,
     b: Matrices | Panels,
     c: Matrices,
-    bias: np.ndarray | None = None,
-    slope: Slope = None,
+    finish: Finish | None = None,
     add: bool = False,
     has_zeros: bool = True,
 ) -> None:
-    """c = relu(a b + bias), or with `add`, c += a b. The columns of `c` must be consecutive in memory.
+    """c = finish(a b), or with `add`, c += a b. The columns of `c` must be consecutive in memory.
 
-    Without `has_zeros`, it does not look for zeros in `a`.
+    Only with neither is a long sum shared among tasks, which changes its rounding. A product with a `finish`
+    must have some terms. Without `has_zeros`, it does not look for zeros in `a`.
     """
     out = c.view
     if not out.size:
@@ -184,23 +190,18 @@ def multiply(
         return
     packed, survey = isinstance(b, Panels), b.survey if isinstance(b, Panels) else None
     plan = _plan(
-        (a.view.shape, a.view.strides, a.batch_axes, a.row_axes),
-        (b.view.shape, b.view.strides, *((b.view.ndim - 3, 1) if packed else b[1:])),
-        (out.shape, out.strides, c.batch_axes, c.row_axes),
-        out.itemsize,
+        (a.view.shape, a.view.strides, a.view.dtype, a.batch_axes, a.row_axes),
+        (b.view.shape, b.view.strides, b.view.dtype, *((b.view.ndim - 3, 1) if packed else b[1:])),
+        (out.shape, out.strides, out.dtype, c.batch_axes, c.row_axes),
         packed,
-        bias is None and not add and out.flags.c_contiguous,
-        has_zeros and (survey is not None or not packed),
+        finish is None and not add and out.flags.c_contiguous,
+        has_zeros and a.view.dtype.kind == "f" and (survey is not None or not packed),
         thread_count(),
     )
     parts = out if plan.parts == 1 else memory.empty((plan.parts, *out.shape), out.dtype)
-    first = head(parts)
-    survey = first[:0] if survey is None else survey
-    channels = math.prod(out.shape[: c.batch_axes]) * math.prod(out.shape[c.batch_axes + c.row_axes :])
-    slopes = slopes_for(None if plan.parts > 1 else slope, channels, out.dtype)
-    settings = first[:0] if bias is None else bias, plan.axes, plan.sizes, slopes, add
-    threads.run(multiply_blocks, plan.tasks, head(a.view), head(b.view), first, survey, *settings)
-    if plan.parts > 1:  # whether a ReLU follows must not change the order of the sums
+    survey = constant(0, 0, float_type(out.dtype)) if survey is None else survey
+    finish = finish or finish_for(NOTHING, out, 0, addend=out if add else None)
+    arrays = head(a.view), head(b.view), head(parts), survey
+    threads.run(plan.kernel, plan.tasks, *arrays, plan.axes, plan.sizes, finish, room=ROOM)
+    if plan.parts > 1:
         add_up(parts, out)
-        if slope is not None:
-            combine(rows := out.reshape(-1, channels), None, False, 1, slope, out=rows)

@@ -4,33 +4,28 @@ A task is one block of C. It walks along k a block at a time: it finds that bloc
 them only where they would be slow to read in place, and multiplies them a register tile at a time.
 Blocks are passed round as tuples of pointers and tables of offsets:
 
-    result  (c, each row's offset, height, width)
+    partial (the sums of earlier terms, each row's offset, height, width, whether there are any)
     left    (a, each row's offset, each term's offset, depth)
     right   (the first panel of LANES columns, the step to the next)
-    finish  (bias, whether to add it, whether to add what c holds, a ReLU's slopes, whether to apply it)
+    result  (whether these terms are the last, c, the block's index in it, each row's offset, its channel)
+
+Factors are words, as in `dot.py`. The exception is a product of two bfloat16 matrices that are not packed,
+whose terms are paired as the blocks are copied.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minicaffe.backends.cpu.products import sparse
 from minicaffe.backends.cpu.products.tile import ROWS, tile
+from minicaffe.backends.cpu.products.words import interleave, pairs_at
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
-from minicaffe.backends.cpu.runtime.simd import (
-    LANES,
-    at,
-    fma,
-    load,
-    move,
-    prefetch,
-    splat,
-    store,
-    table,
-    total,
-)
+from minicaffe.backends.cpu.runtime.emitter import LANES
+from minicaffe.backends.cpu.runtime.simd import at, fma, load, move, prefetch, splat, store, table, total
 from minicaffe.backends.cpu.runtime.strided import copy_block, offsets
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 
@@ -41,8 +36,10 @@ BLOCK_FLOATS = 1 << 16  # of B, which stays in the second-level cache
 
 # A thread's workspace starts with its copy of B's block. These are the offsets of the rest.
 A_COPY = 5 * BLOCK_FLOATS // 2
-PARTIAL_SUMS = 6 * BLOCK_FLOATS
+SPARE = 6 * BLOCK_FLOATS
 MASKS = 7 * BLOCK_FLOATS
+PARTIAL_SUMS = 8 * BLOCK_FLOATS
+ROOM = PARTIAL_SUMS + ROW_TABLE * (MOST_COLUMNS + 2 * LANES)
 
 NEVER, IN_PLACE, BY_COPY = range(3)  # how zeros in A can be skipped
 A_BATCH, A_ROWS, A_DEPTH, B_BATCH, B_DEPTH, B_COLUMNS, C_BATCH, C_ROWS = map(np.int64, range(8))  # in `axes`
@@ -67,6 +64,15 @@ class Blocking(NamedTuple):
     b_runs: int  # the same for B; or, if it is packed, whether it will not be in the cache
 
 
+@inlined
+def _is_run(columns: Any, first: int, count: int, width: int) -> bool:
+    """Whether there are `count` columns from `first` on, side by side."""
+    found = first + count <= width
+    for i in range(1, min(count, width - first)):
+        found &= columns[first + i] == columns[first] + i
+    return found
+
+
 @subroutine
 def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: Any, width: int) -> bool:
     """Copy a block into strips that are `pitch` columns wide, with a spare row after each.
@@ -78,9 +84,7 @@ def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: An
     for k in range(depth):
         steps[k] = k * pitch
     for j in range(0, width, pitch):
-        whole[j] = j + pitch <= width
-        for i in range(1, min(pitch, width - j)):
-            whole[j] &= columns[j + i] == columns[j] + i
+        whole[j] = _is_run(columns, j, pitch, width)
         if not whole[j]:
             copy_block(
                 at(to, j * (depth + 1)), steps, source, rows, depth, at(columns, j), min(pitch, width - j)
@@ -102,13 +106,43 @@ def _gather(to: Any, pitch: int, source: Any, rows: Any, depth: int, columns: An
 
 
 @subroutine
-def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: int) -> None:
+def _gather_pairs(to: Any, pitch: int, block: Any, spare: Any) -> None:
+    """The same, with each two rows as one of words. Columns that lie apart go through `spare` first."""
+    source, rows, depth, columns, width = block
+    steps, whole, words = table(MOST_DEPTH), table(MOST_COLUMNS), (depth + 1) // 2
+    for k in range(depth):
+        steps[k] = k * LANES
+    for j in range(0, width, pitch):
+        whole[j] = _is_run(columns, j, pitch, width)
+        if not whole[j]:
+            copy_block(spare, steps, source, rows, depth, at(columns, j), min(pitch, width - j))
+            for k in range(0, depth, 2):
+                _pair(at(to, j * (words + 1) + k // 2 * pitch), pitch, at(spare, k * LANES), LANES, depth - k)
+    for near in range(0, depth, 8):
+        for j in range(0, width, pitch):
+            if whole[j]:
+                strip, start = at(to, j * (words + 1)), at(source, columns[j])
+                for k in range(near, min(depth, near + 8), 2):
+                    step = rows[min(k + 1, depth - 1)] - rows[k]
+                    _pair(at(strip, k // 2 * pitch), pitch, at(start, rows[k]), step, depth - k)
+
+
+@inlined
+def _pair(to: Any, pitch: int, source: Any, step: int, rows: int) -> None:
+    if pitch == LANES:
+        interleave(to, source, step, rows, LANES, LANES)
+    else:
+        interleave(to, source, step, rows, STRIP, STRIP)
+
+
+@subroutine
+def _dense(partial: Any, left: Any, right: Any, result: Any, finish: Any, coming: Any, first: int) -> None:
     """One block of the product, from column `first` on. Meanwhile it fetches what is `coming`.
 
     coming: (the next A, its size, the next B, its size for each panel, the step from panel to panel)
     """
-    (c, c_rows, height, width), (a, a_rows, depths, depth), (panels, step) = result, left, right
-    (bias, biased, adds, slopes, rectifies), (a_next, a_size, b_next, b_size, b_step) = finish, coming
+    (p, p_rows, height, width, adds), (a, a_rows, depths, depth), (panels, step) = partial, left, right
+    (is_last, c, start, c_rows, channel), (a_next, a_size, b_next, b_size, b_step) = result, coming
     down, across = (height + ROWS - 1) // ROWS, (width + LANES - 1) // LANES
     a_each, b_each = (a_size // (down * across) + 15) & -16, (b_size // down + 15) & -16
     for i in range(0, height, ROWS):
@@ -119,30 +153,32 @@ def _dense(result: Any, left: Any, right: Any, finish: Any, coming: Any, first: 
                 prefetch(b_next, j // LANES * b_step + i // ROWS * b_each + line, 16)
             a_next = at(a_next, a_each)
             tile(
-                (at(c, j), at(c_rows, i), width - j),
+                (at(p, j), at(p_rows, i), width - j, adds),
                 (a, at(a_rows, i), depths, depth),
                 (at(panels, j // LANES * step), LANES),
-                (at(bias, j), biased, adds, at(slopes, j), rectifies),
+                (is_last, c, start + j, at(c_rows, i), channel + j),
+                finish,
                 (),
             )
 
 
 @subroutine
-def _sparse(result: Any, left: Any, right: Any, finish: Any, coming: Any, room: Any) -> None:
+def _sparse(partial: Any, left: Any, right: Any, result: Any, finish: Any, coming: Any, room: Any) -> None:
     """The same, for the block's whole strips. Each row of `left` must be consecutive in memory."""
-    (c, c_rows, height, width), (a, a_rows, _, depth), (panels, step) = result, left, right
-    (bias, biased, adds, slopes, rectifies), (a_next, a_size, b_next, b_size, b_step) = finish, coming
+    (p, p_rows, height, width, adds), (a, a_rows, _, depth), (panels, step) = partial, left, right
+    (is_last, c, start, c_rows, channel), (a_next, a_size, b_next, b_size, b_step) = result, coming
     strips, turns = width // sparse.WIDTH, height * ((depth + sparse.CHUNK - 1) // sparse.CHUNK)
-    a_each, b_each, (masks, partial) = a_size // (strips * turns), b_size // turns, room
+    a_each, b_each, (masks, spare) = a_size // (strips * turns), b_size // turns, room
     sparse.mark(masks, a, a_rows, height, depth)
     for strip in range(strips):
         j, b = strip * sparse.WIDTH, at(b_next, 4 * strip * b_step)
         b_runs = b, b_each, at(b, b_step), b_each, at(b, 2 * b_step), b_each, at(b, 3 * b_step), b_each
         sparse.strip(
-            (at(c, j), c_rows, height, partial),
+            (at(p, j), p_rows, height, adds, spare),
             (a, a_rows, masks, depth),
             (at(panels, j // LANES * step), step),
-            (at(bias, j), biased, adds, at(slopes, j), rectifies),
+            (is_last, c, start + j, c_rows, channel + j),
+            finish,
             (at(a_next, strip * turns * a_each), a_each) + b_runs,
         )
 
@@ -180,13 +216,11 @@ def _copy_as_rows(to: Any, to_rows: Any, left: Any, height: int) -> None:
 
 
 @inlined
-def _copy_as_strips(to: Any, to_rows: Any, left: Any, height: int) -> None:
-    """Copy a block of a transposed A into strips of STRIP rows, which are still transposed."""
-    a, a_rows, depths, depth = left
-    _gather(to, np.int64(STRIP), a, depths, depth, a_rows, height)
+def _strip_rows(rows: Any, height: int, depth: int) -> None:
+    """Where the rows of a transposed A start, once it is in strips of STRIP rows, still transposed."""
     for i in range(height + ROWS):
         row = min(i, height - 1)
-        to_rows[i] = (row - row % STRIP) * (depth + 1) + row % STRIP
+        rows[i] = (row - row % STRIP) * (depth + 1) + row % STRIP
 
 
 @inlined
@@ -204,76 +238,95 @@ def _next_right(b: Any, right: Any, axes: Any, cut: Any, block: Any, near: int, 
     return at(b, start), size * (row + height == cut.m), cut.panel_step
 
 
-@kernel
-def multiply_blocks(
-    queue: int,
-    a: Any,
-    b: Any,
-    c: Any,
-    survey: Any,
-    bias: Any,
-    axes: Any,
-    blocking: Any,
-    slopes: Any,
-    add: bool,
-) -> None:
-    """`survey` is of B, if that is packed."""
-    cut = Blocking(*blocking)
-    skips = cut.skips and sparse.is_finite(at(survey, 0), len(survey))
-    a_rows, c_rows, copy_rows = table(ROW_TABLE), table(ROW_TABLE), table(ROW_TABLE)
-    a_depths, b_depths, b_columns = table(MOST_DEPTH), table(MOST_DEPTH), table(MOST_COLUMNS)
-    row_depths, strip_depths = table(MOST_DEPTH), table(MOST_DEPTH)  # in the two kinds of copy
-    for i in range(cut.block_k if cut.copies_a or cut.skips else 0):
-        row_depths[i], strip_depths[i] = i, i * STRIP
-    b_copy, a_copy = workspace(queue, a), at(workspace(queue, a), A_COPY)
-    sparse_room = at(workspace(queue, axes), MASKS), at(b_copy, PARTIAL_SUMS)
+@functools.cache
+def multiplier(may_copy: bool, pairs: bool) -> Any:
+    """The kernel. Unless it `may_copy` blocks and skip zeros, or `pairs` terms, B must be packed."""
 
-    for task in claim(queue):
-        part, batch, row, column = _locate_task(task, cut)
-        height, width = min(cut.block_m, cut.m - row), min(cut.block_n, cut.n - column)
-        _row_offsets(a_rows, axes, A_ROWS, row, height)
-        _row_offsets(c_rows, axes, C_ROWS, row, height)
-        if not cut.panel_step:
-            offsets(b_columns, axes, B_COLUMNS, column, width)
-        a_matrix, b_matrix = at(a, _offset(axes, A_BATCH, batch)), at(b, _offset(axes, B_BATCH, batch))
-        c_matrix = at(c, _offset(axes, C_BATCH, batch) + part * cut.batches * cut.m * cut.n)
-        result = at(c_matrix, column), c_rows, height, width
+    def multiply_blocks(
+        queue: int, a: Any, b: Any, c: Any, survey: Any, axes: Any, sizes: Any, finish: Any
+    ) -> None:
+        """`survey` is of B, if that is packed. It has the type of the floats."""
+        cut, scratch = Blocking(*sizes), workspace(queue, survey)
+        a_rows, c_rows, p_rows, a_depths = (
+            table(ROW_TABLE),
+            table(ROW_TABLE),
+            table(ROW_TABLE),
+            table(MOST_DEPTH),
+        )
+        for i in range(cut.block_m + ROWS):
+            p_rows[i] = i * ((cut.block_n + LANES - 1) // LANES * LANES + 16)
+        if may_copy or pairs:
+            copy_rows, b_depths, b_columns = table(ROW_TABLE), table(MOST_DEPTH), table(MOST_COLUMNS)
+            row_depths, strip_depths = table(MOST_DEPTH), table(MOST_DEPTH)  # in the two kinds of copy
+            for i in range(cut.block_k):
+                row_depths[i], strip_depths[i] = i, i * STRIP
+        if may_copy:
+            skips = cut.skips and sparse.is_finite(at(survey, 0), len(survey))
 
-        first, last = part * cut.part_k, min(cut.k, (part + 1) * cut.part_k)
-        for near in range(first, last, cut.block_k):
-            depth = min(cut.block_k, last - near)
-            offsets(a_depths, axes, A_DEPTH, near, depth)
-            left = a_matrix, a_rows, a_depths, depth
-            skipping = 0  # the columns for which zeros are skipped
-            if skips and height >= sparse.FEWEST_ROWS and width >= sparse.WIDTH:
-                skipping = sparse.pays(a_matrix, a_rows, height, a_depths, depth) * (
-                    width - width % sparse.WIDTH
-                )
-            if skipping and cut.skips == IN_PLACE:
-                left = at(a_matrix, near), a_rows, row_depths, depth
-            elif skipping:
-                _copy_as_rows(a_copy, copy_rows, left, height)
-                left = a_copy, copy_rows, row_depths, depth
-            elif cut.copies_a:
-                _copy_as_strips(a_copy, copy_rows, left, height)
-                left = a_copy, copy_rows, strip_depths, depth
+        for task in claim(queue):
+            part, batch, row, column = _locate_task(task, cut)
+            height, width = min(cut.block_m, cut.m - row), min(cut.block_n, cut.n - column)
+            _row_offsets(a_rows, axes, A_ROWS, row, height)
+            _row_offsets(c_rows, axes, C_ROWS, row, height)
+            if may_copy or pairs:
+                offsets(b_columns, axes, B_COLUMNS, column, 0 if cut.panel_step else width)
+            a_matrix, b_matrix = at(a, _offset(axes, A_BATCH, batch)), at(b, _offset(axes, B_BATCH, batch))
+            start = _offset(axes, C_BATCH, batch) + part * cut.batches * cut.m * cut.n + column
 
-            if cut.panel_step:
+            first, last = part * cut.part_k, min(cut.k, (part + 1) * cut.part_k)
+            for near in range(first, last, cut.block_k):
+                depth = min(cut.block_k, last - near)
+                offsets(a_depths, axes, A_DEPTH, near, depth)
+                partial = at(scratch, PARTIAL_SUMS), p_rows, height, width, near > first
+                result = near + depth == last, at(c, 0), start, c_rows, batch * cut.n + column
+                if pairs:
+                    b_pairs, a_pairs = pairs_at(scratch, 0), pairs_at(scratch, A_COPY)
+                    spare, words = at(workspace(queue, a), 2 * SPARE), (depth + 1) // 2
+                    offsets(b_depths, axes, B_DEPTH, near, depth)
+                    _gather_pairs(
+                        b_pairs, np.int64(LANES), (b_matrix, b_depths, depth, b_columns, width), spare
+                    )
+                    _gather_pairs(
+                        a_pairs, np.int64(STRIP), (a_matrix, a_depths, depth, a_rows, height), spare
+                    )
+                    _strip_rows(copy_rows, height, words)
+                    factors = (a_pairs, copy_rows, strip_depths, words), (b_pairs, (words + 1) * LANES)
+                    a_size, b_size = cut.a_runs * height * depth, cut.b_runs * depth * LANES
+                    next_a = pairs_at(a_matrix, a_rows[0] + a_depths[0] + a_size), a_size // 2
+                    next_b = pairs_at(b_matrix, (near + depth) * cut.n), b_size // 2, words * LANES
+                    _dense(partial, *factors, result, finish, next_a + next_b, np.int64(0))
+                    continue
+
+                left = a_matrix, a_rows, a_depths, depth
                 right = at(b_matrix, column // LANES * cut.panel_step + near * LANES), cut.panel_step
-            else:
-                offsets(b_depths, axes, B_DEPTH, near, depth)
-                skipping *= _gather(b_copy, np.int64(LANES), b_matrix, b_depths, depth, b_columns, width)
-                right = b_copy, (depth + 1) * LANES
+                a_size, skipping = cut.a_runs * height * depth, np.int64(0)  # the columns that skip zeros
+                coming = (at(a_matrix, a_rows[0] + a_depths[0] + a_size), a_size) + _next_right(
+                    b, right, axes, cut, (batch, row, column, height, width), near, depth
+                )
+                if may_copy:
+                    a_copy = at(scratch, A_COPY)
+                    if skips and height >= sparse.FEWEST_ROWS and width >= sparse.WIDTH:
+                        pays = sparse.pays(a_matrix, a_rows, height, a_depths, depth)
+                        skipping = pays * (width - width % sparse.WIDTH)
+                    if skipping and cut.skips == IN_PLACE:
+                        left = at(a_matrix, near), a_rows, row_depths, depth
+                    elif skipping:
+                        _copy_as_rows(a_copy, copy_rows, left, height)
+                        left = a_copy, copy_rows, row_depths, depth
+                    elif cut.copies_a:
+                        _gather(a_copy, np.int64(STRIP), a_matrix, a_depths, depth, a_rows, height)
+                        _strip_rows(copy_rows, height, depth)
+                        left = a_copy, copy_rows, strip_depths, depth
+                    if not cut.panel_step:
+                        offsets(b_depths, axes, B_DEPTH, near, depth)
+                        skipping *= _gather(
+                            scratch, np.int64(LANES), b_matrix, b_depths, depth, b_columns, width
+                        )
+                        right = scratch, (depth + 1) * LANES
+                    if skipping:
+                        room = at(workspace(queue, axes), MASKS), at(scratch, SPARE)
+                        _sparse(partial, left, right, result, finish, coming, room)
+                if skipping < width:
+                    _dense(partial, left, right, result, finish, coming, skipping)
 
-            is_first, is_last = near == first, near + depth == cut.k
-            biased = is_first and len(bias) > 0
-            rectifies, channel = is_last and len(slopes) > 0, batch * cut.n + column
-            finish = at(bias, channel), biased, add or not is_first, at(slopes, channel), rectifies
-            a_size = cut.a_runs * height * depth
-            coming = (at(a_matrix, a_rows[0] + a_depths[0] + a_size), a_size) + _next_right(
-                b, right, axes, cut, (batch, row, column, height, width), near, depth
-            )
-            if skipping:
-                _sparse(result, left, right, finish, coming, sparse_room)
-            if skipping < width:
-                _dense(result, left, right, finish, coming, skipping)
+    return kernel(multiply_blocks)

@@ -11,23 +11,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from minicaffe.backends.cpu.products.tile import emit_finish
+from minicaffe.backends.cpu.products.tile import emit_ending, emit_target
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, subroutine, types
-from minicaffe.backends.cpu.runtime.simd import (
-    INT64,
-    LANES,
-    LARGE_CACHE,
-    Emitter,
-    at,
-    emitted,
-    fma,
-    load,
-    splat,
-    total,
-)
+from minicaffe.backends.cpu.runtime.emitter import INT64, LANES, LARGE_CACHE, Emitter, emitted
+from minicaffe.backends.cpu.runtime.simd import at, fma, load, splat, total
 from minicaffe.backends.cpu.runtime.strided import head
 from minicaffe.backends.cpu.runtime.tasks import claim
+from minicaffe.backends.epilogue import float_type
 
 # Terms that one mask covers. That many rows of a strip stay in the first-level cache.
 CHUNK = 64 if LARGE_CACHE else 1024 // LANES
@@ -73,7 +64,7 @@ def _survey(queue: int, values: Any, found: Any, count: int, each: int) -> None:
 def survey(values: np.ndarray) -> np.ndarray:
     """A few numbers that are all finite if the contiguous `values` are."""
     each = 4 * threads.rows_per_task(values.size // 4, 1)
-    found = memory.empty((-(-values.size // each),), values.dtype)
+    found = memory.empty((-(-values.size // each),), float_type(values.dtype))
     if values.size:
         threads.run(_survey, len(found), head(values), found, values.size, each)
     return found
@@ -100,22 +91,22 @@ def mark(masks: Any, a: Any, rows: Any, height: int, depth: int) -> None:
 
 
 @intrinsic
-def strip(_: Any, result: Any, left: Any, right: Any, finish: Any, coming: Any) -> Any:
+def strip(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any, coming: Any) -> Any:
     """What `tile` does, for WIDTH columns and any number of rows. Two more entries of each table are read.
 
-    result: (c, c_rows, height, room for that many rows of sums)
-    left:   (a, a_rows, what `mark` wrote, depth)
-    right:  (the first of four panels, the step to the next)
-    finish: as for `tile`
-    coming: (pointer, count, ...); for each chunk of each row it fetches `count` more values from each
+    partial: (p, p_rows, height, whether to add what p holds, room for that many rows of sums)
+    left:    (a, a_rows, what `mark` wrote, depth)
+    right:   (the first of four panels, the step to the next)
+    result, finish: as for `tile`
+    coming:  (pointer, count, ...); for each chunk of each row it fetches `count` more values from each
     """
 
     def emit(e: Emitter) -> None:
         b = e.builder
-        (c, c_rows, height, partial), (a, a_rows, masks, depth), (panels, step), settings, runs = (
-            cgutils.unpack_tuple(b, value) for value in e.values
+        (p, p_rows, height, adds, room), (a, a_rows, masks, depth), (panels, step), runs = map(
+            e.parts, (0, 1, 2, 5)
         )
-        bias, biased, adds, slopes, rectifies = settings
+        out, out_rows = emit_target(e, p, p_rows)
         zero = ir.Constant(ir.VectorType(a.type.pointee, LANES), None)
         sums = [cgutils.alloca_once(b, zero.type) for _ in range(4)]
         bits = cgutils.alloca_once(b, INT64)
@@ -151,25 +142,26 @@ def strip(_: Any, result: Any, left: Any, right: Any, finish: Any, coming: Any) 
             factors = b.gep(a, [near])
             with cgutils.for_range(b, height) as loop:
                 i = loop.index
-                turn, own = b.add(b.mul(number, height), i), b.gep(partial, [b.mul(i, INT64(WIDTH))])
+                turn, own = b.add(b.mul(number, height), i), b.gep(room, [b.mul(i, INT64(WIDTH))])
                 fetch(row(factors, a_rows, i, 2), CHUNK)
                 with b.if_then(last):
-                    fetch(row(c, c_rows, i, 2), WIDTH)
+                    fetch(row(out, out_rows, i, 2), WIDTH)
                 for start, count in zip(runs[::2], runs[1::2]):
                     with cgutils.for_range_slice(b, INT64(0), count, INT64(16)) as (line, _):
                         e.prefetch(b.gep(start, [b.add(b.mul(turn, count), line)]))
                 for slot in sums:
                     b.store(zero, slot)
-                with b.if_then(b.or_(later, biased)):
-                    for start, slot in zip(vectors(b.select(later, own, bias)), sums):
+                with b.if_then(later):
+                    for start, slot in zip(vectors(own), sums):
                         b.store(e.load(start), slot)
                 b.store(b.load(b.gep(masks, [turn])), bits)
                 add_terms(row(factors, a_rows, i), chunk)
-                targets = vectors(b.select(last, row(c, c_rows, i), own))
-                with b.if_then(last):
-                    for target, slot, leaks in zip(targets, sums, vectors(slopes)):
-                        emit_finish(e, [target], [slot], INT64(LANES), adds, (leaks, rectifies))
-                for target, slot in zip(targets, sums):
-                    e.store(target, b.load(slot))
+                whole = e.joined([b.load(slot) for slot in sums])
+                with b.if_else(last) as (ends, goes_on):
+                    with ends:
+                        slot = cgutils.alloca_once_value(b, whole)
+                        emit_ending(e, [slot], [row(p, p_rows, i)], [i], None, adds)
+                    with goes_on:
+                        e.store(own, whole)
 
-    return emitted(types.void, (result, left, right, finish, coming), emit)
+    return emitted(types.void, (partial, left, right, result, finish, coming), emit)

@@ -14,7 +14,8 @@ from minicaffe.backends.cpu.products.gemm_kernel import BLOCK_FLOATS
 from minicaffe.backends.cpu.products.tile import ROWS, UNROLL, tile
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel
-from minicaffe.backends.cpu.runtime.simd import LANES, at, load, splat, store, table
+from minicaffe.backends.cpu.runtime.emitter import LANES
+from minicaffe.backends.cpu.runtime.simd import at, load, splat, store, table
 from minicaffe.backends.cpu.runtime.strided import contiguous, head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.rules import HISTORY_LENGTH, SGD, Update, scheduled, step
@@ -80,10 +81,11 @@ def _updater(rule: int, l1: bool) -> Any:
                     done = wide - wide % sparse.WIDTH
                 for j in range(0, done, sparse.WIDTH):
                     sparse.strip(
-                        (at(scratch, j), sum_rows, many, partial),
+                        (at(scratch, j), sum_rows, many, False, partial),
                         (at(a, 0), rows, masks, depth),
                         (at(b, (left + j) * depth), depth * LANES),
-                        (scratch, False, False, scratch, False),
+                        (),
+                        (),
                         (at(w, ahead), sparse.WIDTH // chunks, at(h, ahead), sparse.WIDTH // chunks),
                     )
                     ahead += GROUP * sparse.WIDTH
@@ -92,10 +94,11 @@ def _updater(rule: int, l1: bool) -> Any:
                 for j in range(done, wide if depth else 0, LANES):
                     for r in range(0, many, ROWS):
                         tile(
-                            (at(scratch, j), at(sum_rows, r), np.int64(LANES)),
+                            (at(scratch, j), at(sum_rows, r), np.int64(LANES), False),
                             (at(a, 0), at(rows, r), depths, depth),
                             (at(b, (left + j) * depth), LANES),
-                            (scratch, False, False, scratch, False),
+                            (),
+                            (),
                             (coming, at(w, ahead), at(h, ahead)),
                         )
                         ahead += ROWS * LANES

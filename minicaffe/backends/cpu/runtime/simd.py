@@ -3,12 +3,12 @@
 A vector holds LANES floats, which is two of the host's registers. Arithmetic operators work on vectors,
 and spread a scalar over the lanes. Functions that take `memory` accept an array or a pointer, count in
 elements from its start, and check no bounds: the Python callers derive every extent from real arrays.
+Memory of `uint16` holds bfloat16 numbers, which are loaded as floats and rounded when they are stored.
 """
 
 from __future__ import annotations
 
 import operator
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -17,14 +17,7 @@ from llvmlite import ir
 from minicaffe.backends import rules
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, types, with_numba
 from minicaffe.backends.cpu.runtime.deferred import extending
-from minicaffe.backends.cpu.runtime.machine_code import features
-
-_FEATURES = features()
-LANES = 32 if "+avx512f" in _FEATURES else 16
-LARGE_CACHE = "+avxvnni" in _FEATURES  # which came with first-level caches of 48 KB, up from 32
-ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
-
-INT32, INT64 = ir.IntType(32), ir.IntType(64)
+from minicaffe.backends.cpu.runtime.emitter import INT32, INT64, LANES, Emitter, emitted
 
 
 @with_numba
@@ -50,106 +43,12 @@ def Vector(dtype: Any) -> Any:
     return _vector_class()(dtype)
 
 
+def _vector_for(memory: Any) -> Any:
+    return Vector(memory.dtype if isinstance(memory.dtype, types.Float) else types.float32)
+
+
 def is_vector(kind: Any) -> bool:
     return isinstance(kind, _vector_class())
-
-
-class Emitter:
-    """Writes the LLVM instructions of one intrinsic call."""
-
-    def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
-        self.context, self.builder, self.signature, self.values = context, builder, signature, values
-
-    def integer(self, argument: int) -> Any:
-        return self.cast(argument, types.int64)
-
-    def cast(self, argument: int, to: Any) -> Any:
-        return self.context.cast(self.builder, self.values[argument], self.signature.args[argument], to)
-
-    def pointer(self, argument: int, index: Any = None) -> Any:
-        kind, value = self.signature.args[argument], self.values[argument]
-        if isinstance(kind, types.Array):
-            value = self.context.make_array(kind)(self.context, self.builder, value).data
-        return value if index is None else self.builder.gep(value, [index])
-
-    def vector(self, argument: int, dtype: Any) -> Any:
-        if is_vector(self.signature.args[argument]):
-            return self.values[argument]
-        return self.splat(self.cast(argument, dtype))
-
-    def splat(self, scalar: Any, lanes: int = LANES) -> Any:
-        blank = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
-        first = self.builder.insert_element(blank, scalar, INT32(0))
-        return self.builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(INT32, lanes), None))
-
-    def load(self, pointer: Any, lanes: int = LANES) -> Any:
-        kind = ir.VectorType(pointer.type.pointee, lanes)
-        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=4)
-
-    def store(self, pointer: Any, value: Any) -> None:
-        self.builder.store(value, self.builder.bitcast(pointer, value.type.as_pointer()), align=4)
-
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
-
-    def math(self, name: str, *vectors: Any) -> Any:
-        return self.call(f"llvm.{name}.{_suffix(vectors[0].type)}", vectors[0].type, *vectors)
-
-    def prefetch(self, pointer: Any, to_write: bool = False) -> None:
-        address = self.builder.bitcast(pointer, cgutils.voidptr_t)
-        self.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(int(to_write)), INT32(3), INT32(1))
-
-    def first_lanes(self, count: Any, lanes: int) -> Any:
-        numbers = ir.Constant(ir.VectorType(INT32, lanes), list(range(lanes)))
-        return self.builder.icmp_signed("<", numbers, self.splat(self.builder.trunc(count, INT32), lanes))
-
-    def load_some(self, pointer: Any, count: Any, lanes: int = LANES) -> Any:
-        b, kind = self.builder, ir.VectorType(pointer.type.pointee, lanes)
-        result = cgutils.alloca_once(b, kind)
-        with b.if_else(b.icmp_signed(">=", count, INT64(lanes)), likely=True) as (whole, part):
-            with whole:
-                b.store(self.load(pointer, lanes), result)
-            with part:
-                masked = (pointer, INT32(4), self.first_lanes(count, lanes), ir.Constant(kind, None))
-                b.store(self.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, *masked), result)
-        return b.load(result)
-
-    def store_some(self, stores: list[tuple[Any, Any]], count: Any) -> None:
-        """Write the first `count` lanes of each vector to its pointer. Masked stores are slow on AMD."""
-        b, lanes = self.builder, stores[0][1].type.count
-        with b.if_else(b.icmp_signed(">=", count, INT64(lanes)), likely=True) as (whole, part):
-            with whole:
-                for pointer, value in stores:
-                    self.store(pointer, value)
-            with part:
-                start, rest = INT64(0), [value for _, value in stores]
-                while lanes := lanes // 2:  # a piece for each bit of the count
-                    taken = b.and_(count, INT64(lanes))
-                    takes, halves = (
-                        b.icmp_signed("!=", taken, INT64(0)),
-                        [self.halves(value) for value in rest],
-                    )
-                    with b.if_then(takes):
-                        for (pointer, _), (low, _) in zip(stores, halves):
-                            self.store(b.gep(pointer, [start]), low)
-                    start, rest = b.add(start, taken), [b.select(takes, high, low) for low, high in halves]
-
-    def halves(self, vector: Any) -> tuple[Any, Any]:
-        half = vector.type.count // 2
-        low, high = (ir.Constant(ir.VectorType(INT32, half), list(range(i, i + half))) for i in (0, half))
-        return self.builder.shuffle_vector(vector, vector, low), self.builder.shuffle_vector(
-            vector, vector, high
-        )
-
-
-def _suffix(vector: Any) -> str:
-    return f"v{vector.count}f{32 if vector.element == ir.FloatType() else 64}"
-
-
-def emitted(result: Any, arguments: tuple[Any, ...], emit: Callable[[Emitter], Any]) -> Any:
-    """The signature and code generator that `intrinsic` expects."""
-    return result(*arguments), lambda *call: emit(Emitter(*call))
 
 
 def _float_vector(*operands: Any) -> Any:
@@ -227,16 +126,27 @@ def table(_: Any, length: Any) -> Any:
 @intrinsic
 def splat(_: Any, memory: Any, scalar: Any) -> Any:
     """`scalar` in every lane, at the precision of `memory`."""
-    return emitted(Vector(memory.dtype), (memory, scalar), lambda e: e.vector(1, memory.dtype))
+    kind = _vector_for(memory)
+    return emitted(kind, (memory, scalar), lambda e: e.vector(1, kind.dtype))
 
 
 @intrinsic
 def load(_: Any, memory: Any, index: Any, count: Any) -> Any:
     """The vector at `index`. Lanes from `count` on are zero, and their memory is not touched."""
     return emitted(
-        Vector(memory.dtype),
+        _vector_for(memory),
         (memory, index, count),
-        lambda e: e.load_some(e.pointer(0, e.integer(1)), e.integer(2)),
+        lambda e: e.widened(e.load_some(e.pointer(0, e.integer(1)), e.integer(2))),
+    )
+
+
+@intrinsic
+def scalar(_: Any, memory: Any, index: Any) -> Any:
+    """`memory[index]` as a float."""
+    return emitted(
+        _vector_for(memory).dtype,
+        (memory, index),
+        lambda e: e.builder.extract_element(e.widened(e.load(e.pointer(0, e.integer(1)), 1)), INT32(0)),
     )
 
 
@@ -245,19 +155,39 @@ def store(_: Any, memory: Any, index: Any, count: Any, vector: Any) -> Any:
     """Write `vector` at `index`, but no more than `count` lanes of it. `count` must be positive."""
 
     def emit(e: Emitter) -> None:
-        e.store_some([(e.pointer(0, e.integer(1)), e.vector(3, memory.dtype))], e.integer(2))
+        target, values = e.pointer(0, e.integer(1)), e.vector(3, _vector_for(memory).dtype)
+        e.store_some([(target, e.narrowed(values, target.type.pointee))], e.integer(2))
 
     return emitted(types.void, (memory, index, count, vector), emit)
 
 
 @intrinsic(prefer_literal=True)
 def move(_: Any, to: Any, source: Any, count: Any) -> Any:
-    """Copy a constant number of values."""
-    return emitted(
-        types.void,
-        (to, source, count),
-        lambda e: e.store(e.pointer(0), e.load(e.pointer(1), count.literal_value)),
-    )
+    """Copy `count` values as they are."""
+
+    def emit(e: Emitter) -> None:
+        def vectors(start: Any, some: Any) -> None:
+            e.store_some([(e.pointer(0, start), e.load_some(e.pointer(1, start), some))], some)
+
+        if isinstance(count, types.Literal):
+            e.store(e.pointer(0), e.load(e.pointer(1), count.literal_value))
+        else:
+            e.for_vectors(e.integer(2), LANES, vectors)
+
+    return emitted(types.void, (to, source, count), emit)
+
+
+@intrinsic
+def fill(_: Any, to: Any, source: Any, count: Any) -> Any:
+    """Write the first value of `source` that many times."""
+
+    def emit(e: Emitter) -> None:
+        values = e.splat(e.builder.load(e.pointer(1)))
+        e.for_vectors(
+            e.integer(2), LANES, lambda start, some: e.store_some([(e.pointer(0, start), values)], some)
+        )
+
+    return emitted(types.void, (to, source, count), emit)
 
 
 @intrinsic(prefer_literal=True)
@@ -265,7 +195,7 @@ def prefetch(_: Any, memory: Any, index: Any, count: Any) -> Any:
     """Start fetching a constant number of values into the cache. Any address is safe."""
 
     def emit(e: Emitter) -> None:
-        for line in range(0, count.literal_value, 16):
+        for line in range(0, count.literal_value, 64 // e.size_of(e.pointer(0))):
             e.prefetch(e.pointer(0, e.builder.add(e.integer(1), INT64(line))))
 
     return emitted(types.void, (memory, index, count), emit)

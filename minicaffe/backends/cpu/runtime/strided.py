@@ -12,13 +12,15 @@ from llvmlite import ir
 
 from minicaffe.backends.cpu.runtime import memory, recording, threads
 from minicaffe.backends.cpu.runtime.compiler import intrinsic, kernel, subroutine, types
-from minicaffe.backends.cpu.runtime.simd import INT32, INT64, LANES, Emitter, at, emitted, load, store, table
+from minicaffe.backends.cpu.runtime.emitter import INT32, INT64, LANES, Emitter, emitted
+from minicaffe.backends.cpu.runtime.simd import at, fill, move, table
 from minicaffe.backends.cpu.runtime.tasks import claim
 from minicaffe.backends.ops import Shape
 
 # Several array axes that act as one: (length, stride in elements) for each, outermost first.
 Axis = list[tuple[int, int]]
 BLOCK = 256
+_STORED = "".join(np.dtype(name).char for name in ("f4", "f8", "u1", "u2", "u4", "i4"))  # that kernels copy
 
 
 def merged(levels: Iterable[tuple[int, int]]) -> Axis:
@@ -112,9 +114,7 @@ def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, colum
             run += 1
         if run >= 8 or j + run == width:
             for i in range(height):
-                start, target = rows[i] + columns[j], to_rows[i] + j
-                for lane in range(0, run, LANES):
-                    store(to, target + lane, run - lane, load(source, start + lane, run - lane))
+                move(at(to, to_rows[i] + j), at(source, rows[i] + columns[j]), run)
         elif j + 8 <= width:  # no more streams than a cache set has ways
             run = 8
             i = 0
@@ -182,6 +182,20 @@ def head(x: np.ndarray) -> np.ndarray:
     return first
 
 
+def pitch_of(x: np.ndarray) -> int:
+    """The step from each row along the last axis to the next, if there is one such step. Otherwise 0."""
+    if x.flags.c_contiguous:
+        return int(x.shape[-1])
+    *levels, (count, step) = zip(x.shape, (stride // x.itemsize for stride in x.strides))
+    rows = merged(levels)
+    return rows[0][1] if len(rows) == 1 and rows[0][1] >= count and (step == 1 or count == 1) else 0
+
+
+def _as_floats(x: np.ndarray) -> np.ndarray:
+    """Bits are only moved, so the kernels for floats serve for all words."""
+    return x.view(np.float32) if x.itemsize == 4 else x
+
+
 def _is_small(x: np.ndarray) -> bool:
     """Whether NumPy would be done before a kernel had begun. Played back, the kernel begins sooner."""
     return x.size < (1 if recording.current.tape else 4096)
@@ -189,9 +203,10 @@ def _is_small(x: np.ndarray) -> bool:
 
 def copy(to: np.ndarray, source: np.ndarray) -> None:
     """`to[...] = source`, for equal shapes."""
-    if _is_small(to) or to.dtype != source.dtype or to.dtype.kind != "f":
+    if _is_small(to) or to.dtype != source.dtype or to.dtype.char not in _STORED:
         recording.perform(np.copyto, to, source, "unsafe")
         return
+    to, source = _as_floats(to), _as_floats(source)
     tasks, axes, sizes = _copy_plan(to.shape, to.strides, source.strides, to.itemsize)
     threads.run(_copy, tasks, head(to), head(source), axes, sizes)
 
@@ -208,14 +223,13 @@ def contiguous(x: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _clear(queue: int, x: Any, axes: Any, height: int, width: int, band: int, span: int) -> None:
+def _clear(queue: int, x: Any, value: Any, axes: Any, height: int, width: int, band: int, span: int) -> None:
     row, across = table(1), (width + span - 1) // span
     for task in claim(queue):
         top, left = task // across * band, task % across * span
         for i in range(top, min(top + band, height)):
             offsets(row, axes, np.int64(0), i, np.int64(1))
-            for j in range(left, min(left + span, width), LANES):
-                store(x, row[0] + j, width - j, 0)
+            fill(at(x, row[0] + left), value, min(span, width - left))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -227,12 +241,19 @@ def _clear_plan(shape: Shape, strides: Shape, itemsize: int) -> tuple[Any, ...]:
     return -(-height // band) * -(-width // span), encode([merged(levels)]), height, width, band, span
 
 
-def clear(x: np.ndarray) -> None:
+@functools.lru_cache(maxsize=256)
+def _with_bits(bits: int, itemsize: int) -> np.ndarray:
+    return np.array([bits], f"u{itemsize}")
+
+
+def clear(x: np.ndarray, bits: int = 0) -> None:
+    """Fill `x` with zeros, or with the value that has those `bits`."""
+    value = _with_bits(bits, x.itemsize).view(x.dtype)
     if _is_small(x):
-        x.fill(0)
+        x[...] = value[0]
         return
     tasks, *way = _clear_plan(x.shape, x.strides, x.itemsize)
-    threads.run(_clear, tasks, head(x), *way)
+    threads.run(_clear, tasks, head(_as_floats(x)), _as_floats(value), *way)
 
 
 def zeros(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
@@ -255,17 +276,51 @@ def pixels(x: np.ndarray) -> np.ndarray:
     return contiguous(channels_last(x))
 
 
-def padded(x: np.ndarray, before: Shape, size: Shape) -> np.ndarray:
-    """The channels-last `x` within a contiguous array of spatial `size`, at `before`, with zeros round it."""
+@kernel
+def _pad_rows(queue: int, to: Any, source: Any, value: Any, sizes: Any) -> None:
+    rows, each, height, width, top, left, source_height, length, image_step, row_step = sizes
+    for task in claim(queue):
+        for row in range(task * each, min(rows, (task + 1) * each)):
+            target, y, done = at(to, row * width), row % height - top, 0
+            if 0 <= y < source_height:
+                fill(target, value, left)
+                move(at(target, left), at(source, row // height * image_step + y * row_step), length)
+                done = left + length
+            fill(at(target, done), value, width - done)
+
+
+def padded(x: np.ndarray, before: Shape, size: Shape, outside: int = 0) -> np.ndarray:
+    """The channels-last `x` within a contiguous array of spatial `size`, at `before`, with zeros round it.
+
+    `outside` can give the bits of another value than zero.
+    """
     if size == x.shape[1:-1] and not any(before):
         return contiguous(x)
     result = memory.empty((len(x), *size, x.shape[-1]), x.dtype)
+    if x.ndim == 4 and x.size and x[0, 0].flags.c_contiguous and before[1] < size[1]:  # one kernel will do
+        channels, rows = x.shape[3], len(x) * size[0]
+        each, length = threads.rows_per_task(rows, size[1] * channels), min(x.shape[2], size[1] - before[1])
+        sizes = (
+            rows,
+            each,
+            size[0],
+            size[1] * channels,
+            before[0],
+            before[1] * channels,
+            x.shape[1],
+            length * channels,
+        )
+        arrays = map(_as_floats, (head(result), head(x), _with_bits(outside, x.itemsize).view(x.dtype)))
+        threads.run(
+            _pad_rows, -(-rows // each), *arrays, (*sizes, *(step // x.itemsize for step in x.strides[:2]))
+        )
+        return result
     inside = result
     for axis, start in enumerate(before, 1):
         lead = (slice(None),) * axis
         end = min(start + x.shape[axis], size[axis - 1])
-        clear(inside[(*lead, slice(start))])
-        clear(inside[(*lead, slice(end, None))])
+        clear(inside[(*lead, slice(start))], outside)
+        clear(inside[(*lead, slice(end, None))], outside)
         inside, x = inside[(*lead, slice(start, end))], x[(*lead, slice(max(end - start, 0)))]
     copy(inside, x)
     return result

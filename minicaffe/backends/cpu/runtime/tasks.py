@@ -14,8 +14,9 @@ from llvmlite import ir
 
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, types, with_numba
 from minicaffe.backends.cpu.runtime.deferred import extending, imputils
+from minicaffe.backends.cpu.runtime.emitter import INT32, INT64, ON_X86, Emitter, emitted
 from minicaffe.backends.cpu.runtime.machine_code import YIELD
-from minicaffe.backends.cpu.runtime.simd import INT32, INT64, ON_X86, Emitter, at, emitted
+from minicaffe.backends.cpu.runtime.simd import at
 
 # A pool is a table with a row of LINE integers for the job, and then one for each thread: its queue.
 LINE = 16
