@@ -61,7 +61,9 @@ def test_bytes_round_as_defined(zero_point):
     x = np.float32([*np.arange(-300, 300) / 4, np.inf, -np.inf, 1e30]).reshape(3, -1)
     q = ops.quantize(x, 0.5, zero_point)
     np.testing.assert_array_equal(q, np.clip(np.round(2.0 * x) + zero_point, 0, 255))
-    np.testing.assert_array_equal(ops.dequantize(q, 0.3, zero_point), (q - np.float32(zero_point)) * np.float32(0.3))
+    np.testing.assert_array_equal(
+        ops.dequantize(q, 0.3, zero_point), (q - np.float32(zero_point)) * np.float32(0.3)
+    )
 
 
 @convolutions
@@ -84,7 +86,9 @@ def test_winograd_reads_and_writes_bfloat16(case, monkeypatch):
     y, dx, dw = naive.convolution(from_bfloat16(x), w, from_bfloat16(dy), window, groups)
     narrow = Epilogue(dtype=BFLOAT16)
     assert_close(from_bfloat16(ops.convolve(x, w, window, groups, epilogue=narrow)), y, 2**-8)
-    assert_close(from_bfloat16(ops.convolve_input_grad(dy, w, x.shape[2:], window, 1, epilogue=narrow)), dx, 2**-8)
+    assert_close(
+        from_bfloat16(ops.convolve_input_grad(dy, w, x.shape[2:], window, 1, epilogue=narrow)), dx, 2**-8
+    )
     assert_close(ops.convolve_weight_grad(x, dy, window, groups), dw, 2e-5)
 
 
@@ -92,7 +96,9 @@ def test_winograd_reads_and_writes_bfloat16(case, monkeypatch):
 @pytest.mark.parametrize("zero_point", [0, 131])
 def test_convolution_in_integers(case, zero_point):
     x, w, dy, bias, window, groups = sample(case)
-    q = np.clip(x * 150 + 128, 0, 255).astype(np.uint8)  # many are 255, where x86's own product would saturate
+    q = np.clip(x * 150 + 128, 0, 255).astype(
+        np.uint8
+    )  # many are 255, where x86's own product would saturate
     w = np.clip(w, -1, 1)
     y = naive.convolution((q - float(zero_point)) * 0.25, int8.round_weights(np, w, 0), dy, window, groups)[0]
     found = ops.convolve(q, w, window, groups, bias, epilogue=Epilogue(Grid(0.25, zero_point)))
@@ -133,7 +139,9 @@ def test_an_epilogue_gives_the_bits_of_its_steps(name, monkeypatch):
 def test_an_epilogue_adds_bytes_and_gives_bytes(name):
     x, w, other, bias, window, groups = sample(CONVOLUTIONS[name])
     q, skip, given = ops.quantize(x, 0.02, 120), ops.quantize(other, 0.03, 99), Epilogue(Grid(0.02, 120))
-    total = ops.convolve(q, w, window, groups, bias, epilogue=given) + (skip - np.float32(99)) * np.float32(0.03)
+    total = ops.convolve(q, w, window, groups, bias, epilogue=given) + (skip - np.float32(99)) * np.float32(
+        0.03
+    )
     for grid in Grid(0.1, 0), Grid(0.1, 33):
         steps = given._replace(addend=skip, addend_grid=Grid(0.03, 99), slope=0.0, dtype=BYTES, grid=grid)
         found = ops.convolve(q, w, window, groups, bias, epilogue=steps)
@@ -156,7 +164,9 @@ def test_windows_and_channel_arithmetic_on_narrow_images(channels):
     ):
         floats = [from_bfloat16(given) if given is x or given is dy else given for given in arguments]
         found = np.asarray(getattr(ops, name)(*arguments))
-        assert_close(from_bfloat16(found) if found.dtype == BFLOAT16 else found, getattr(ops, name)(*floats), 1e-6)
+        assert_close(
+            from_bfloat16(found) if found.dtype == BFLOAT16 else found, getattr(ops, name)(*floats), 1e-6
+        )
     q = rng.integers(256, size=x.shape, dtype=np.uint8)
     wanted = naive.pooling(q.astype(float), np.zeros((3, channels, *size)), window)[0]
     np.testing.assert_array_equal(ops.max_pool_values(q, window, size), wanted)

@@ -69,7 +69,16 @@ def test_a_product_rounds_its_factors_and_nothing_else(bfloat16):
 
 
 def test_images_stay_in_bfloat16_from_one_product_to_the_next(bfloat16):
-    kinds = ["cast", "convolve", "max_pool_values", "convolve", "convolve", "empty_images", "convolve", "convolve"]
+    kinds = [
+        "cast",
+        "convolve",
+        "max_pool_values",
+        "convolve",
+        "convolve",
+        "empty_images",
+        "convolve",
+        "convolve",
+    ]
     assert each_pass(fed(BRANCHES))[:8] == [(kind, "bf16") for kind in kinds]
 
 
