@@ -15,7 +15,8 @@ from minicaffe.proto.caffe_pb2 import LayerParameter
 from minicaffe.quantization.equalizing import Bounds, equalize
 from minicaffe.quantization.probe import observe
 from minicaffe.quantization.ranges import Grid, Histogram
-from minicaffe.quantization.wiring import Wiring, is_dense, is_rectifier, output_axis
+from minicaffe.quantization.rounding import Patches, is_short
+from minicaffe.quantization.wiring import Wiring, is_dense, is_max_pool, is_rectifier, output_axis
 
 _FLAT_BELOW = {"HardSwish": -3.0, "HardSigmoid": -3.0}  # these activations cannot tell lower values apart
 
@@ -32,10 +33,19 @@ class Calibration:
         values = [*(step.bottoms[0] for step in products), *(step.tops[0] for step in self.lasts.values())]
         bounds = self._bounds(list(dict.fromkeys(values)))
         equalize(wiring, products, bounds)
-        self.grids = self._grids(bounds)
-        self._arrays = {
-            step: [int8.round_weights(np, step.arrays[0], output_axis(step))] for step in products
-        }
+        histograms = {value: self._histogram(value, *each) for value, each in bounds.items()}
+        patches = {step: Patches(step, len(batches)) for step in self.lasts if is_short(step)}
+        for seen in observe(wiring.steps, histograms, batches, fork):
+            for value, histogram in histograms.items():
+                histogram.add(seen[value])
+            for step, each in patches.items():
+                each.add(seen[step.bottoms[0]])
+        self.grids = {value: histogram.best_grid() for value, histogram in histograms.items()}
+        self._share_grids()
+        self._arrays: dict[Step, list[np.ndarray]] = {}
+        for step in products:
+            weights = patches[step].round(step.arrays[0]) if step in patches else step.arrays[0]
+            self._arrays[step] = [int8.round_weights(np, weights, output_axis(step))]
         self._correct_biases()
 
     def rounding(self, value: Value, grid: Grid | None = None) -> Step:
@@ -73,16 +83,22 @@ class Calibration:
                 bounds[value] = np.minimum(before[0], low), np.maximum(before[1], high)
         return bounds
 
-    def _grids(self, bounds: Bounds) -> dict[Value, Grid]:
-        histograms = {}
-        for value, (low, high) in bounds.items():
-            reader = self.wiring.sole_reader(value)
-            floor = _FLAT_BELOW.get(reader.spec.type if reader else "", -np.inf)
-            histograms[value] = Histogram(max(float(low.min()), floor), float(high.max()))
-        for seen in observe(self.wiring.steps, histograms, self._batches, self._fork):
-            for value, x in seen.items():
-                histograms[value].add(x)
-        return {value: histogram.best_grid() for value, histogram in histograms.items()}
+    def _histogram(self, value: Value, low: np.ndarray, high: np.ndarray) -> Histogram:
+        reader = self.wiring.sole_reader(value)
+        floor = _FLAT_BELOW.get(reader.spec.type if reader else "", -np.inf)
+        return Histogram(max(float(low.min()), floor), float(high.max()))
+
+    def _share_grids(self) -> None:
+        """Bytes pass through Concat and max pooling as they are, if both sides have one grid."""
+        read, grids = {step.bottoms[0] for step in self.products}, self.grids
+        for step in reversed(self.wiring.steps):
+            if step.spec.type == "Concat" and step.tops[0] in read:
+                whole = grids[step.tops[0]]
+                grids |= {x: whole for x in read.intersection(step.bottoms) if whole.serves_for(grids[x])}
+        for step in self.wiring.steps:
+            if is_max_pool(step) and step.bottoms[0] in read - self.wiring.inputs:
+                grids[step.tops[0]] = grids[step.bottoms[0]]  # the maxima lie on it already
+                read.add(step.tops[0])
 
     def _correct_biases(self) -> None:
         """Rounding shifts each channel's mean. Beside each product runs its twin in int8, to find how far."""

@@ -14,9 +14,8 @@ from minicaffe.quantization.wiring import Wiring, is_dense, is_depthwise, is_rec
 Bounds = dict[Value, tuple[np.ndarray, np.ndarray]]  # each channel's least and greatest value
 
 _SCALING = ("ReLU", "PReLU", "Pooling")  # these commute with a positive factor
-# A channel goes only part of the way to the widest range, so that values beyond the samples' still fit.
-_STRENGTH = 0.75
-_LARGEST_GAIN = 16
+_HEADROOM = 3  # a channel stays this far below the widest, so that values beyond the samples' still fit
+_LARGEST_GAIN = 64
 
 
 def equalize(wiring: Wiring, products: list[Step], bounds: Bounds) -> None:
@@ -48,7 +47,7 @@ def _scaled_with(wiring: Wiring, value: Value) -> list[Value]:
 def _gains(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     reach = np.maximum(high, -low)
     ratios = np.divide(reach.max(), reach, out=np.ones_like(reach), where=reach > 0)
-    gains: np.ndarray = np.minimum(ratios**_STRENGTH, _LARGEST_GAIN)
+    gains: np.ndarray = np.clip(ratios / _HEADROOM, 1, _LARGEST_GAIN)
     return gains
 
 

@@ -26,6 +26,11 @@ class Grid(NamedTuple):
         scale = float(np.float32(scale if scale > 2 * int8.SMALLEST_STEP else 1))
         return cls(scale, round(-low / scale))
 
+    def serves_for(self, other: Grid) -> bool:
+        """Whether it covers nearly all that `other` does, with steps at most twice as long."""
+        own, wanted = ((np.array([0, int8.LARGEST_BYTE]) - x.zero_point) * x.scale for x in (self, other))
+        return self.scale <= 2 * other.scale and bool((abs(own) >= 0.9 * abs(wanted)).all())
+
 
 class Histogram:
     """Of values between two bounds. One beyond them counts as if it lay on the bound."""

@@ -32,7 +32,7 @@ from minicaffe.proto.caffe_pb2 import TEST, TRAIN, LayerParameter, NetState
 from minicaffe.training import nets
 from minicaffe.training.preparation import Feeding
 
-_BATCH_VALUES = 1 << 19  # of input; calibration holds nearly every blob, so batches are small
+_BATCH_VALUES = 1 << 23  # in all the blobs, nearly every one of which calibration holds
 _LARGEST_BATCH = 32
 
 
@@ -217,7 +217,7 @@ def _batch_sizes(graph: Graph, net: Net, shapes: dict[str, Shape]) -> range:
         error.help = f"the samples are {given}; see --size and --crop"
         raise
     with suppress(CaffeError):  # the batch size may be written into a layer
-        if set(leading_sizes(1)) == {(1,)} and set(leading_sizes(7)) == {(7,)}:
-            values = max(sum(map(math.prod, shapes.values())), 1)
+        if set(leading_sizes(7)) == {(7,)} and set(leading_sizes(1)) == {(1,)}:
+            values = max(sum(math.prod(shape or ()) for shape in graph.shapes.values()), 1)
             return range(1, min(max(_BATCH_VALUES // values, 1), _LARGEST_BATCH) + 1)
     return range(declared, declared + 1)

@@ -37,8 +37,11 @@ class Wiring:
         confident net hides its errors until they change an answer.
         """
         picked: set[Value] = set()
+        moved: set[Value] = set()
         ends: list[Value] = []
         for step in self.steps:
+            if step in self.products or (step.spec.type != "PriorBox" and not moved.isdisjoint(step.bottoms)):
+                moved.update(step.tops)
             if _picks(step) or not picked.isdisjoint(step.bottoms):
                 ends += step.bottoms
                 picked.update(step.tops)
@@ -46,7 +49,7 @@ class Wiring:
         for value in (value for value in (*self.outputs, *ends) if value not in picked):
             while maker := value.made_by(*_FINISHING):
                 value = maker.bottoms[0]
-            if value not in self.inputs and not value.made_by("PriorBox"):
+            if value in moved:
                 scores.append(value)
         return list(dict.fromkeys(scores))
 
