@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from minicaffe.net import Net
     from minicaffe.prediction.model import find
     from minicaffe.proto.caffe_pb2 import TEST
-    from minicaffe.training.preparation import as_record
+    from minicaffe.training.preparation import as_records
 
     document, weights, steps = find(args.model, args.weights, pretrained=args.pretrained)
     sources = [document.path or args.model, weights]
@@ -43,8 +43,9 @@ def run(args: argparse.Namespace) -> None:
     with log.only(logging.ERROR):
         net = Net(document, TEST, weights=weights)
         model, before, error = optimize(net, args.outputs, args.stock, not args.no_check)
-    if steps and steps.trained_on and model.weights is not None:
-        model.weights.insert(0, SavedLayer(as_record(steps, tuple(net.blobs[net.inputs[0]].shape)[1:]), []))
+    if model.weights is not None:
+        records = as_records(steps, tuple(net.blobs[net.inputs[0]].shape)[1:])
+        model.weights[:0] = [SavedLayer(record, []) for record in records]
     after = Counter(layer.type for layer in model.net.layer)
     lines = [f"Wrote {' and '.join(model.save(stem))}: {before.total()} layers became {after.total()}"]
     for word, change in ("removed", before - after), ("added", after - before):

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from minicaffe.cli import _converting, _preprocessing
 from minicaffe.cli._flags import comma_list, positive
-from minicaffe.errors import printable
+from minicaffe.errors import CaffeError, printable, quoted
 
 _OPTIONS = ("samples", "test_samples", "tolerance", "keep", "pretrained")
 
@@ -56,6 +56,10 @@ def run(args: argparse.Namespace) -> None:
             *(args.model.glob("*") if args.model.is_dir() else ()),
         ]
         stem = _converting.stem(args.output, f"{args.model.resolve().stem}_int8", sources)
+        if not (folder := Path(stem).parent).is_dir():  # said now, since the work may take minutes
+            raise CaffeError(
+                f"there is no folder {quoted(folder)} to write in", help="make it, or choose another -o"
+            )
         model, report = quantize(args.model, weights, args.data, **options, **flags)
     paths = model.save(stem)
     if args.json:

@@ -18,6 +18,7 @@ from minicaffe.errors import CaffeError, printable, quoted
 from minicaffe.layers.base import Context
 from minicaffe.layers.forks.vendor_batch_norm import FiveBlobs
 from minicaffe.layers.modern_activations import TAIL_SCALE, TAIL_TERMS
+from minicaffe.layers.quantize import refuse_quantized
 from minicaffe.layers.registry import described_class, known_class
 from minicaffe.proto.caffe_pb2 import TEST, LayerParameter, PoolingParameter
 
@@ -110,6 +111,7 @@ def to_stock(model: Converted, follow_batch: bool = True) -> Converted:
 def rewrite(rewriting: Rewriting) -> None:
     """Raises for all the layers that have no such form, at once."""
     rewriting.prune()
+    refuse_quantized((step.spec for step in rewriting.steps), "written for Caffe 1.0, which has no int8")
     rewriting.apply(_stock_form)
     left: dict[str, list[str]] = {}
     for step in rewriting.steps:

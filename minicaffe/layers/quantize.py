@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from minicaffe import int8
 from minicaffe.backends.ops import Array, Shape
+from minicaffe.errors import CaffeError
 from minicaffe.formats.weights import int8_axis
 from minicaffe.layers.base import Layer, Run
 from minicaffe.layers.exporting import Builder, Value
@@ -28,9 +30,15 @@ def grid_of(layer: Layer, field: str) -> tuple[float, int]:
     return settings.scale, settings.zero_point
 
 
-def is_quantized(spec: LayerParameter) -> bool:
+def _is_quantized(spec: LayerParameter) -> bool:
     """Whether the layer rounds its top or its weights to eight bits, here or in an export."""
     return spec.type == "Quantize" or spec.HasField("onnx_rounding") or int8_axis(spec) is not None
+
+
+def refuse_quantized(specs: Iterable[LayerParameter], what: str) -> None:
+    """`what` is something that only a net in floats can be, such as "exported to PyTorch"."""
+    if any(map(_is_quantized, specs)):
+        raise CaffeError(f"a quantized net cannot be {what}", help="give the net that it was made from")
 
 
 @register("Quantize")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +12,7 @@ from minicaffe.data.lists import names_in
 from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.formats.document import Document
-from minicaffe.formats.paths import PathLike
+from minicaffe.formats.paths import PathLike, resolve
 from minicaffe.formats.prototxt import read_net
 from minicaffe.graph import Graph
 from minicaffe.layers.data import preprocessing_of
@@ -69,6 +70,9 @@ def _deployed(net: Document, recorded: Preprocessing | None) -> tuple[Document, 
     message = deploy_net(graph.name, nets.layers_in(net, NetState(phase=TEST)), shapes)
     if recorded is None and not graph.inputs:
         recorded = preprocessing_of((node.layer for node in graph.nodes), message.layer[0].top[0])
+        for file in (x.spec.transform_param.mean_file for x in graph.nodes if not x.bottoms):
+            if file and not recorded.mean_file:  # the record in a converted model names the file
+                recorded = dataclasses.replace(recorded, mean_file=resolve(file, net.folder).absolute())
     return Document(message, net.path), recorded
 
 

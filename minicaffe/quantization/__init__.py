@@ -23,9 +23,12 @@ from minicaffe.quantization.nets import TOLERANCE, Quantized, check, quantize_al
 from minicaffe.quantization.report import Report, compare
 from minicaffe.training import preparation
 from minicaffe.training.folder import RunFolder
+from minicaffe.training.nets import anchored
 from minicaffe.training.terminal import say
 
 __all__ = ["Quantized", "Report", "Result", "quantize", "quantize_all", "quantize_net"]
+
+_FEW = 16  # samples
 
 
 class Result(NamedTuple):
@@ -59,12 +62,11 @@ def quantize(
         net = Net(document, TEST, weights=weights)
     check(net, tolerance, keep)
     known, declared = recorded or preparation.CAFFE, tuple(net.blobs[net.inputs[0]].shape)[1:]
+    if flags and data is None:
+        raise CaffeError("the flags for preprocessing apply only to data that is given", help="add --data")
     steps = preparation.with_flags(known, declared, **flags)
     if data is None:
         pools = sampling.own(_training_nets(Path(model)), net)
-        if flags:
-            message = "the net's own data layers prepare its data, so the flags for that do not apply"
-            raise CaffeError(message, help="leave them out, or give --data")
     else:
         with log.only(logging.ERROR):  # `with_flags` has given the same warnings
             pools = sampling.given(data, net, known, steps, flags)
@@ -77,13 +79,17 @@ def quantize(
     items.sort(key=lambda item: [x.shape for x in item.inputs.values()])
     batches = list(sampling.batches(items, net))
     say(f"Calibrating on {len(items):,} items.")
+    if len(items) < _FEW:
+        log.logger.warning("So few samples may not show the range of each blob; a few hundred are better.")
     result = quantize_net(net, [batch.inputs for batch in batches], tolerance, keep)
     report = Report(result.layers, result.kept, result.share, len(items), is_held_out=others is not None)
     with log.only(logging.WARNING):
         compare(net, result, batches if others is None else sampling.batches(others, net), report)
-    if steps.trained_on and result.model.weights is not None:
-        result.model.weights.insert(0, SavedLayer(preparation.as_record(steps, declared), []))
-    return Result(result.model, report)
+    layers = [SavedLayer(record, []) for record in preparation.as_records(steps, declared)]
+    definition = anchored(Document(result.model.net, document.path))  # it may be saved in another folder
+    return Result(
+        result.model._replace(net=definition, weights=layers + (result.model.weights or [])), report
+    )
 
 
 def _training_nets(model: Path) -> list[Document]:

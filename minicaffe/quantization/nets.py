@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 from minicaffe.convert import optimize
 from minicaffe.convert.comparing import Arrays
 from minicaffe.convert.draft import Converted, Step
-from minicaffe.errors import CaffeError, did_you_mean, quoted
-from minicaffe.layers.quantize import is_quantized
+from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
+from minicaffe.graph import Graph
+from minicaffe.layers.quantize import refuse_quantized
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import TEST
 from minicaffe.quantization.calibration import Calibration
@@ -113,11 +114,13 @@ def check(net: Net, tolerance: float, keep: Collection[str]) -> None:
     net.require_weights()
     if not tolerance > 0:
         raise CaffeError(f"the tolerance must be above 0, got {tolerance:g}")
-    if any(is_quantized(node.spec) for node in net.graph.nodes):
-        raise CaffeError("the net is quantized already", help="give the one that it was made from")
+    refuse_quantized((node.spec for node in net.graph.nodes), "quantized again")
     for name in keep:
         if name not in net.layer_dict:
             raise CaffeError(f"the net has no layer {quoted(name)}", help=did_you_mean(name, net.layer_dict))
+        if name not in net.params:
+            cure = "name the Convolution or InnerProduct whose bottom should not be rounded"
+            raise CaffeError(f"the layer {quoted(name)} has no weights to keep in float32", help=cure)
 
 
 def _checked(net: Net, batches: Iterable[Mapping[str, ArrayLike]]) -> list[Arrays]:
@@ -131,6 +134,14 @@ def _checked(net: Net, batches: Iterable[Mapping[str, ArrayLike]]) -> list[Array
         samples.append({name: np.asarray(values, np.float32) for name, values in batch.items()})
     if not any(x.size for batch in samples for x in batch.values()):
         raise CaffeError("there are no samples to calibrate on")
+    graph = Graph(net.graph.document, TEST, static=True)  # its errors point into the user's file
+    for shapes in {tuple((name, x.shape) for name, x in batch.items()) for batch in samples}:
+        graph.infer(dict(shapes))
+        for node, own in zip(graph.nodes, net.graph.nodes):
+            if node.params != own.params:
+                sizes = ", ".join(shape_text(shape) for _, shape in shapes)
+                message = f"its weights do not fit an input of {sizes}"
+                raise graph.blame(node, CaffeError(message, help="give samples of the net's own size"))
     return samples
 
 

@@ -1,7 +1,7 @@
 """Rounding a filter's weights so that their errors cancel.
 
-Neighbouring pixels and channels are much alike, so one weight's error can be made up by those that are not yet
-rounded. This is the method of GPTQ (arXiv:2210.17323).
+Neighbouring pixels and channels are much alike, so one weight's error can be made up by those that are not
+yet rounded. This is the method of GPTQ (arXiv:2210.17323).
 """
 
 from __future__ import annotations
@@ -45,7 +45,8 @@ class Patches:
             for corner, tap, stride, pad, dilation in zip(corners, taps, *window[1:])
         ]
         inside = np.all([(at >= 0) & (at < size) for at, size in zip(index, x.shape[2:])], axis=0)
-        seen = x[items[:, None], :, *(at * inside for at in index)] * inside[..., None]  # patch, tap, channel
+        pixels = (items[:, None], *(at * inside for at in index))
+        seen = np.moveaxis(x, 1, -1)[pixels] * inside[..., None]  # by patch, tap and channel
         rows = np.ascontiguousarray(seen.T, float).reshape(-1, self._length, count)
         self._sums += rows.sum(2, keepdims=True)
         self._products += rows @ rows.swapaxes(1, 2)

@@ -175,8 +175,15 @@ def for_input(known: Preprocessing, declared: Shape) -> Preprocessing:
 # The same steps, as a Feed layer
 
 
-def as_record(steps: Preprocessing, declared: Shape) -> LayerParameter:
-    """A layer to put first in a weights file, where `recorded` finds it and Caffe passes over it."""
+def as_records(steps: Preprocessing | None, declared: Shape) -> list[LayerParameter]:
+    """A layer to put first in a weights file, where `recorded` finds it and Caffe passes over it.
+
+    There is none if the steps are not training's, or have a mean image that is in no file.
+    """
+    if not (steps and steps.trained_on) or (
+        steps.mean is not None and steps.mean.ndim > 1 and not steps.mean_file
+    ):
+        return []
     layer = LayerParameter(name="minicaffe_preprocessing", type="Feed")
     layer.feed_param.shape.add(dim=steps.shape or (*declared[:1], *(steps.size or declared[1:])))
     layer.feed_param.class_name.extend(steps.classes)
@@ -185,7 +192,7 @@ def as_record(steps: Preprocessing, declared: Shape) -> LayerParameter:
         layer.transform_param.rgb = steps.order == "RGB"
     else:  # as with the arrays that it was trained on, the order of channels is unknown
         layer.feed_param.source = "arrays.npz"
-    return layer
+    return [layer]
 
 
 def write_steps(steps: Preprocessing, layer: LayerParameter, pixels: bool = True) -> None:

@@ -19,7 +19,7 @@ from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.errors import CaffeError
 from minicaffe.formats.paths import PathLike, atomic_write
 from minicaffe.layers.exporting import Value
-from minicaffe.layers.quantize import is_quantized
+from minicaffe.layers.quantize import refuse_quantized
 from minicaffe.net import Net
 
 __all__ = ["TOLERANCE", "export"]
@@ -37,9 +37,8 @@ def export(
 
     `steps` go into its metadata, and with `prepare` into its graph too. With `half` it computes in float16.
     """
-    if half and any(is_quantized(node.spec) for node in net.graph.nodes):
-        cure = "leave out --half, or export the net that it was made from"
-        raise CaffeError("a quantized net cannot be exported in float16", help=cure)
+    if half:
+        refuse_quantized((node.spec for node in net.graph.nodes), "exported in float16")
     with atomic_write(path) as file:
         sizes = Sizes(net.graph)
         declared = {name: tuple(net.blobs[name].shape) for name in net.inputs}

@@ -21,6 +21,7 @@ from minicaffe.convert.to_torch.source import Source
 from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.errors import CaffeError, printable, shape_text
 from minicaffe.formats.paths import atomic_write
+from minicaffe.layers.quantize import refuse_quantized
 from minicaffe.net import Net
 
 _FILE = '''"""{about}"""
@@ -64,6 +65,7 @@ def export(net: Net, path: Path, check: bool = True, steps: Preprocessing | None
             "the net needs an input and an output to be exported", help="give its deploy prototxt"
         )
     rewriting.prune()
+    refuse_quantized((step.spec for step in rewriting.steps), "exported to PyTorch")
     text, arrays = _written(rewriting, steps)
     weights = io.BytesIO()
     np.savez(weights, **arrays)
