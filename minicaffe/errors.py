@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -89,6 +88,8 @@ def shape_text(shape: Sequence[int]) -> str:
 
 def near_misses(word: str, options: Iterable[str], cutoff: float = 0.6) -> list[str]:
     """Up to three of `options` that `word` may be a misspelling of, the likeliest first."""
+    import difflib
+
     folded = {option.lower(): option for option in options if option != word}
     return [folded[match] for match in difflib.get_close_matches(word.lower(), folded, cutoff=cutoff)]
 

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import sys
-import tempfile
 import threading
 import time
 import types
@@ -139,6 +138,8 @@ def init_log(level: int | None = None, to_stderr: bool | None = None) -> None:
         to_stderr = _is_set("logtostderr") or None
     if to_stderr or (to_stderr is None and not glog_variable("log_dir")):
         return
+    import tempfile  # slow, and seldom needed
+
     folder = Path(glog_variable("log_dir") or tempfile.gettempdir())
     try:
         _script_file.enter_context(copied_to(new_file(folder)))

@@ -6,11 +6,11 @@ then an example), `add_arguments(parser)` and `run(args)`. `args.command` is the
 
 from __future__ import annotations
 
-import ast
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 
 from minicaffe.cli._flags import Parser
@@ -62,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def tool() -> int:
     """One of Caffe's tools, such as convert_imageset, run as a program of that name."""
+    atexit.register(gc.freeze)  # a last search for garbage would take as long as a small job does
     return main([Path(sys.argv[0]).name.partition(".")[0], *sys.argv[1:]])
 
 
@@ -119,5 +120,8 @@ example:
 
 def _summary(command: str) -> str:
     """The first line of a command's docstring, read without importing all that the command needs."""
+    import ast
+    from importlib import resources
+
     source = (resources.files(__name__) / f"{_module_name(command)}.py").read_bytes()
     return (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]

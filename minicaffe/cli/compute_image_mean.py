@@ -7,6 +7,7 @@ example:
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
 from minicaffe.cli._databases import add_backend, with_progress
@@ -25,9 +26,9 @@ def run(args: argparse.Namespace) -> None:
     from minicaffe.formats.blobs import write_blob
 
     database = open_database(args.database)
-    chunks = -(-len(database) // database.chunk_length)
-    mean = mean_image(with_progress(database.chunks(), chunks, args.database))
-    logger.info("Processed %d files.", len(database))
+    chunks = -(-len(database) // database.chunk_length) if sys.stderr.isatty() else 0  # counting takes a pass
+    mean, count = mean_image(with_progress(database.chunks(), chunks, args.database))
+    logger.info("Processed %d files.", count)
     if args.output:
         logger.info("Write to %s", args.output)
         write_blob(args.output, mean[None], legacy=True)

@@ -16,14 +16,29 @@ from minicaffe.errors import CaffeError, printable, quoted
 from minicaffe.formats import binary, prototxt
 from minicaffe.formats.document import Document
 from minicaffe.formats.paths import atomic_write
-from minicaffe.formats.weights import upgraded_weights
-from minicaffe.graph.crop_offsets import settle_offsets
 from minicaffe.proto.caffe_pb2 import NetParameter
+
+
+def _upgraded_weights(path: str) -> bytes:
+    from minicaffe.formats.weights import (
+        upgraded_weights,
+    )  # NumPy would double the time that a prototxt takes
+
+    return upgraded_weights(path)
+
+
+def _settle_offsets(net: NetParameter, as_hed: bool) -> dict[int, CaffeError]:
+    if not any("Crop" in layer.type or layer.HasField("crop_param") for layer in net.layer):
+        return {}
+    from minicaffe.graph.crop_offsets import settle_offsets  # which imports every layer
+
+    return settle_offsets(net.layer, as_hed=as_hed)
+
 
 # Caffe's three tools each take one kind of file, and exit with 2 if they cannot read it.
 _CAFFE_TOOLS: dict[str, Callable[[str], Document | bytes]] = {
     "upgrade_net_proto_text": prototxt.read_net,
-    "upgrade_net_proto_binary": upgraded_weights,
+    "upgrade_net_proto_binary": _upgraded_weights,
     "upgrade_solver_proto_text": prototxt.read_solver,
 }
 
@@ -43,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         print(error.render(), file=sys.stderr)
         return 2 if tool else 1
     if isinstance(upgraded, Document) and isinstance(upgraded.message, NetParameter):
-        for index, doubt in settle_offsets(upgraded.message.layer, as_hed=args.crop_offsets).items():
+        for index, doubt in _settle_offsets(upgraded.message, args.crop_offsets).items():
             warning = upgraded.error(doubt.message, "layer", index, *doubt.field, help=doubt.help)
             print(warning.render("warning"), file=sys.stderr)
     elif args.crop_offsets:
@@ -58,4 +73,4 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(path: str) -> Document | bytes:
-    return upgraded_weights(path) if binary.is_binary(path) else prototxt.read(path)
+    return _upgraded_weights(path) if binary.is_binary(path) else prototxt.read(path)

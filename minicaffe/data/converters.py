@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,8 +42,10 @@ class ImageSet:
         count, first = len(self.listing), None
         order = Order(count, self.shuffle, seed=0)
         for start in range(0, count, _GROUP):
-            entries = [self.listing.entries[i] for i in order.take(start, min(_GROUP, count - start))]
-            for number, (entry, made) in enumerate(zip(entries, parallel_map(self._attempt, entries)), start):
+            entries = [
+                self.listing.entries[i] for i in order.take(start, min(_GROUP, count - start)).tolist()
+            ]
+            for number, (entry, made) in enumerate(zip(entries, self._attempts(entries)), start):
                 if isinstance(made, CaffeError):
                     self.failures.append(made)
                     continue
@@ -56,6 +58,22 @@ class ImageSet:
                 yield f"{number:08d}_{entry.name}", datum
         if first is None:  # the root is wrong, most likely, and an empty database would be in the way
             raise self.failures[0]
+
+    def _attempts(self, entries: list[Entry]) -> Sequence[tuple[Datum, Shape] | CaffeError]:
+        stack = None if self.encoded else self.listing.load_stack(entries, self.channels)
+        if stack is None:
+            return parallel_map(self._attempt, entries)
+        stack = images.resize(stack, *self.size) if self.size else stack
+        (channels, height, width), size, content = (shape := stack.shape[1:]), stack[0].size, stack.tobytes()
+        blank, made = (
+            Datum(channels=channels, height=height, width=width, encoded=False).SerializeToString(),
+            [],
+        )
+        for start, entry in zip(range(0, len(content), size), entries):
+            datum = Datum.FromString(blank)  # which is much quicker than naming the fields
+            datum.data, datum.label = content[start : start + size], entry.label
+            made.append((datum, shape))
+        return made
 
     def _attempt(self, entry: Entry) -> tuple[Datum, Shape] | CaffeError:
         try:
@@ -135,18 +153,27 @@ def cifar_records(rows: np.ndarray) -> Iterator[Record]:
         yield f"{number:05d}", datums.from_array(row[1:].reshape(CIFAR_ITEM), int(row[0]))
 
 
-def mean_image(chunks: Iterable[list[bytes]]) -> np.ndarray:
-    total, count = None, 0
+def mean_image(chunks: Iterable[list[bytes]]) -> tuple[np.ndarray, int]:
+    """The mean, and the number of records. Large images are first added in 16 bits, which is quicker."""
+    total, count, singles = None, 0, 0
     for records in chunks:
         items, _ = datums.unpack(records)
-        alike = isinstance(items, np.ndarray) or len({item.shape for item in items}) == 1
-        for batch in [np.asarray(items)] if alike else [item[None] for item in items]:
-            total = np.zeros(batch.shape[1:]) if total is None else total
+        for batch in [items] if isinstance(items, np.ndarray) else [item[None] for item in items]:
+            if total is None:
+                total, recent = np.zeros(batch.shape[1:]), np.zeros(batch.shape[1:], np.uint16)
             if batch.shape[1:] != total.shape:
                 sizes = " and ".join(map(shape_text, (total.shape, batch.shape[1:])))
                 message = f"records 0 and {count} differ in size: {sizes}"
                 raise CaffeError(message, help="convert the images with --resize-height and --resize-width")
-            total += batch.sum(0, np.min_scalar_type(255 * len(batch)) if batch.dtype == np.uint8 else float)
+            if batch.dtype != np.uint8:
+                total += batch.sum(0, float)
+            elif len(batch) > 1:
+                total += batch.sum(0, np.min_scalar_type(255 * len(batch)))
+            else:
+                recent += batch[0]
+                if (singles := singles + 1) % 256 == 0:  # before it can overflow
+                    total += recent
+                    recent.fill(0)
             count += len(batch)
     assert total is not None  # an empty database is refused when it is read
-    return (total / count).astype(np.float32)
+    return ((total + recent) / count).astype(np.float32), count

@@ -156,7 +156,7 @@ class Lmdb(Database):
                 if not os.fstat(file.fileno()).st_size:
                     raise Truncated
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                    yield Tree(content).scan
+                    yield Tree(content, file).scan
         except (Truncated, struct.error):
             raise CaffeError(f"the LMDB {quoted(self.path)} is cut short", help=_AGAIN) from None
         except Damaged as error:

@@ -314,6 +314,9 @@ class ImageFiles(Labelled):
     @abstractmethod
     def load(self, number: int) -> np.ndarray: ...
 
+    @abstractmethod
+    def load_stack(self, numbers: list[int]) -> np.ndarray | None: ...
+
     def __len__(self) -> int:
         return len(self._labels)
 
@@ -333,6 +336,8 @@ class ImageFiles(Labelled):
         return parallel_map(lambda number: then(self.load(number)), numbers)
 
     def _read(self, numbers: list[int], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+        if (stack := self.load_stack(numbers)) is not None:
+            return images.fit(stack, shape), self._labels[numbers]
         items = parallel_map(lambda number: images.fit(self.load(number), shape), numbers)
         return np.stack(items), self._labels[numbers]
 
@@ -346,6 +351,9 @@ class Listed(ImageFiles):
 
     def load(self, number: int) -> np.ndarray:
         return self.listing.load(self.listing.entries[number], 3)
+
+    def load_stack(self, numbers: list[int]) -> np.ndarray | None:
+        return self.listing.load_stack([self.listing.entries[number] for number in numbers], 3)
 
     def name_of(self, number: int) -> str:
         return self.listing.entries[number].name
@@ -373,6 +381,9 @@ class Folders(ImageFiles):
 
     def load(self, number: int) -> np.ndarray:
         return images.load(Path(self.files[number]))
+
+    def load_stack(self, numbers: list[int]) -> np.ndarray | None:
+        return images.load_stack([self.files[number] for number in numbers], [Path()])
 
     def name_of(self, number: int) -> str:
         return self.files[number]

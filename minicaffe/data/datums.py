@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -10,12 +11,16 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from minicaffe.data import images
+from minicaffe.data.decoding import decode_stack, png_stack
 from minicaffe.data.prefetch import parallel_map
 from minicaffe.data.transform import Items
 from minicaffe.errors import CaffeError, shape_text
+from minicaffe.formats import wire
 from minicaffe.proto.caffe_pb2 import Datum
 
 LARGE = 1 << 15  # bytes of an item that costs more to copy than to handle alone
+# How protobuf writes the channels, height and width; and how the pixels' field starts.
+_SIZES, _DATA = re.compile(rb"\x08%s\x10%s\x18%s" % ((rb"[\x80-\xff]{0,4}[\0-\x7f]",) * 3)), b"\x22"
 _CURE = "each record must be a serialized Datum, as minicaffe convert-imageset writes"
 
 
@@ -32,27 +37,38 @@ def unpack(records: Sequence[bytes], channels: int | None = None) -> tuple[Items
         return alike
     datums = parse(records)
     labels = np.array([datum.label for datum in datums], np.float32)
+    if all(datum.encoded for datum in datums) and len(records[0]) < png_stack.LARGEST:
+        stack = decode_stack([datum.data for datum in datums], channels)
+        if stack is not None:
+            return stack, labels
     return parallel_map(lambda datum: to_array(datum, channels), datums), labels
 
 
 def _unpack_alike(records: Sequence[bytes]) -> tuple[Items, np.ndarray] | None:
     """The usual case, without parsing each record: one head, raw pixels, and a short tail with the label."""
-    (first,) = parse(records[:1])
-    if first.encoded or not first.data:
+    sizes = _SIZES.match(records[0])
+    if not sizes or not (layout := _layout(sizes[0])):
         return None
-    item = to_array(first)
-    body = from_array(item).SerializeToString()
-    head, start, end = body[: -item.size], len(body) - item.size, len(body)
+    head, shape = layout
+    start, end = len(head), len(head) + math.prod(shape)
     labels = [_label(each[end:]) for each in records if each.startswith(head) and 0 <= len(each) - end < 16]
     if len(labels) < len(records) or None in labels:
         return None
     pixels: Items
-    if item.size > LARGE:
-        pixels = [np.ndarray(item.shape, np.uint8, record, start) for record in records]
+    if end - start > LARGE:
+        pixels = [np.ndarray(shape, np.uint8, record, start) for record in records]
     else:
         joined = b"".join([record[start:end] for record in records])
-        pixels = np.frombuffer(joined, np.uint8).reshape(-1, *item.shape)
+        pixels = np.frombuffer(joined, np.uint8).reshape(-1, *shape)
     return pixels, np.array(labels, np.float32)
+
+
+@lru_cache(maxsize=256)
+def _layout(sizes: bytes) -> tuple[bytes, tuple[int, int, int]] | None:
+    """For a record that starts with these `sizes`: all that comes before its pixels, and their shape."""
+    (datum,) = parse([sizes])
+    shape = datum.channels, datum.height, datum.width
+    return (sizes + _DATA + wire.varint(math.prod(shape)), shape) if min(shape) > 0 else None
 
 
 @lru_cache(maxsize=4096)

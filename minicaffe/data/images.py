@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from minicaffe.backends.ops import Shape
-from minicaffe.data.decoding import decode, with_channels
+from minicaffe.data.decoding import decode, decode_stack, png_stack, with_channels
 from minicaffe.errors import CaffeError, MissingData, quoted, shape_text
 from minicaffe.formats.paths import reporting
 
@@ -28,6 +28,8 @@ FORMATS = {
     ".tiff": "TIFF", ".webp": "WEBP",
 }  # fmt: skip
 _SUFFIXES = tuple(FORMATS)
+_SLASHES, _DRIVE = ("/\\", ":") if os.name == "nt" else ("/", None)
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)  # a pipe would wait
 
 
 def images_under(folder: str | Path) -> list[str]:
@@ -54,6 +56,40 @@ def is_hidden(name: str) -> bool:
 def load(path: Path, channels: int | None = 3) -> np.ndarray:
     with naming(path):
         return decode(path.read_bytes(), channels)
+
+
+def load_stack(names: Sequence[str], folders: Sequence[Path], channels: int | None = 3) -> np.ndarray | None:
+    """The images as one array, if they are small PNG files of one kind. Else they must be loaded singly.
+
+    Each name is tried in `folders`, in order.
+    """
+    # Joining paths properly would take as long as reading the files.
+    places, contents = [os.path.join(folder, "") for folder in dict.fromkeys(folders)], []
+    for name in names:
+        if not name.endswith((".png", ".PNG")):
+            return None
+        content = _small_file(name, [""] if name[0] in _SLASHES or name[1] == _DRIVE else places)
+        if not content:
+            return None
+        contents.append(content)
+    return decode_stack(contents, channels)
+
+
+def _small_file(name: str, places: list[str]) -> bytes:
+    """Its first match in `places`, or nothing if that is large or odd. `open` takes thrice as long."""
+    for place in places:
+        try:
+            file = os.open(place + name, _READING)
+            try:
+                content = os.read(file, png_stack.LARGEST)
+            finally:
+                os.close(file)
+            return content if len(content) < png_stack.LARGEST else b""
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError):
+            break
+    return b""
 
 
 @contextmanager
@@ -86,7 +122,7 @@ def resize(images: np.ndarray, height: int, width: int) -> np.ndarray:
     """Resize the last two axes exactly as OpenCV's INTER_LINEAR does, which for uint8 is in fixed point."""
     if images.shape[-2:] == (height, width):
         return images
-    from minicaffe.backends.cpu import pictures  # Numba is slow to import
+    from minicaffe.backends.cpu import pictures  # LLVM is slow to load
 
     down, across = _taps(images.shape[-2], height, False), _taps(images.shape[-1], width, True)
     planes = images.reshape(-1, *images.shape[-2:])

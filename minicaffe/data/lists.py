@@ -124,6 +124,11 @@ class ImageList:
         with self.blaming(entry):
             return images.load(self.file(entry), channels)
 
+    def load_stack(self, entries: Sequence[Entry], channels: int) -> np.ndarray | None:
+        return images.load_stack(
+            [native(self.root + entry.name) for entry in entries], self.folders, channels
+        )
+
     @contextmanager
     def blaming(self, entry: Entry) -> Iterator[None]:
         try:

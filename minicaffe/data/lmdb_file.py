@@ -10,7 +10,7 @@ import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from minicaffe.formats.wire import Damaged, Truncated
 
@@ -21,6 +21,7 @@ OVERFLOWS = 1  # a node's flag: its value is on pages of its own
 BACKWARD_KEYS, REPEATED_KEYS = 0x02 | 0x08, 0x04  # database flags; integer keys compare from the end too
 NO_PAGE = (1 << 64) - 1
 DEEPEST = 32
+LARGE = 1 << 15  # bytes of a value
 
 # Magic, format, page size; the main tree's flags and root; and the transaction that wrote them.
 _META = struct.Struct("<II16xI44x4xH34xQ8xQ")
@@ -32,8 +33,8 @@ _PAGE_NUMBER = struct.Struct("<Q")
 class Tree:
     """The main database in `content`, a map of the file, as its latest transaction left it."""
 
-    def __init__(self, content: Any) -> None:
-        self.content = content
+    def __init__(self, content: Any, file: IO[bytes] | None = None) -> None:
+        self.content, self.file = content, file
         for version, self.header in HEADERS.items():
             first = _META.unpack_from(content, self.header)
             if first[:2] == (MAGIC, version):
@@ -64,10 +65,17 @@ class Tree:
                 start += key_size & padding
                 if flags & OVERFLOWS:
                     start = _PAGE_NUMBER.unpack_from(content, start)[0] * self.page_size + self.header
-                value = content[start : start + size]
+                value = self.read(start, size) if size > LARGE else content[start : start + size]
                 if len(value) < size:
                     raise Truncated("a record lies beyond its end")
                 yield found, value
+
+    def read(self, start: int, size: int) -> bytes:
+        """From the file if there is one, which is quicker than mapping many pages in."""
+        if self.file is None or start + size > len(self.content):
+            return bytes(self.content[start : start + size])
+        self.file.seek(start)
+        return self.file.read(size)
 
     def _leaves(self, page: int, key: bytes, depth: int) -> Iterator[tuple[int, tuple[int, ...]]]:
         """For each leaf under `page`, a place and its nodes' offsets from there, from `key` on."""

@@ -158,7 +158,7 @@ class Transform:
         return draws
 
     def _one_by_one(self, items: Items, number: int) -> np.ndarray:
-        from minicaffe.backends.cpu import pictures  # Numba is slow to import
+        from minicaffe.backends.cpu import pictures  # LLVM is slow to load
 
         shape = self.shape(items[0].shape)
         if len(shape) != 3:

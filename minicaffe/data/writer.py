@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from minicaffe.proto.caffe_pb2 import Datum
 
 COMMIT_SIZE = 4 << 20  # bytes
 LONGEST_KEY = 511  # LMDB's limit. Keys only set the order, which their leading number settles.
+_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # keys hold files' names
 
 Commit = Callable[[list[tuple[bytes, bytes]]], None]
 
@@ -35,7 +37,7 @@ def new_database(path: Path, backend: str) -> Iterator[Callable[[str, Datum], No
 
     def put(key: str, datum: Datum) -> None:
         nonlocal size
-        pending.append((os.fsencode(key)[:LONGEST_KEY], datum.SerializeToString()))
+        pending.append((key.encode(*_NAMES)[:LONGEST_KEY], datum.SerializeToString()))
         size += len(pending[-1][1]) + 200  # with what Python spends on a record
         if size >= COMMIT_SIZE:
             commit(pending)
@@ -65,9 +67,8 @@ def _lmdb(folder: Path, name: Path) -> Iterator[Commit]:
                 with store.begin(write=True) as transaction:
                     cursor = transaction.cursor()
                     # Appending fills each page, but takes only keys that come after all the others.
-                    for key, value in records:
-                        if not cursor.put(key, value, append=True):
-                            cursor.put(key, value)
+                    if cursor.putmulti(records, append=True)[1] < len(records):
+                        cursor.putmulti(records)
                 return
             except lmdb.MapFullError:
                 store.set_mapsize(2 * store.info()["map_size"])

@@ -234,8 +234,10 @@ class ImageData(Transformed):
         return bool(self.param.shuffle or self.param.rand_skip > 1)
 
     def load(self, index: int) -> np.ndarray:
-        image = self.listing.load(self.listing.entries[index], self.channels)
-        return images.resize(image, *self.size) if self.size else image
+        return self._resized(self.listing.load(self.listing.entries[index], self.channels))
+
+    def _resized(self, pixels: np.ndarray) -> np.ndarray:
+        return images.resize(pixels, *self.size) if self.size else pixels
 
     def item_shapes(self) -> list[Shape]:
         channels, *size = self.listing.load(self.listing.entries[0], self.channels).shape
@@ -247,8 +249,11 @@ class ImageData(Transformed):
 
     def batch(self, number: int) -> list[np.ndarray]:
         chosen = self.share(self.order, self.skip, number).tolist()
-        labels = np.array([self.listing.entries[index].label for index in chosen], np.float32)
-        return [self.transformed(self.augmented(parallel_map(self.load, chosen), number), number), labels]
+        entries = [self.listing.entries[index] for index in chosen]
+        labels = np.array([entry.label for entry in entries], np.float32)
+        stack = self.listing.load_stack(entries, self.channels)
+        items = parallel_map(self.load, chosen) if stack is None else self._resized(stack)
+        return [self.transformed(self.augmented(items, number), number), labels]
 
 
 @register("WindowData")

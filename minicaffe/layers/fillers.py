@@ -12,6 +12,7 @@ from minicaffe.proto.caffe_pb2 import FillerParameter
 
 TYPES = ("constant", "uniform", "gaussian", "xavier", "msra", "positive_unitball", "bilinear")
 DETERMINISTIC = ("constant", "bilinear")
+PAIRS = 1 << 14  # of normal values that are made at a time, in the cache
 
 
 def check(filler: FillerParameter, shape: Shape) -> None:
@@ -41,13 +42,35 @@ def _bilinear(size: int) -> np.ndarray:
     return np.outer(tent, tent)
 
 
-def fill(filler: FillerParameter, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+def _box_muller(rng: np.random.Generator, values: np.ndarray) -> None:
+    """Standard normal values, in a third of NumPy's time. Their last bits may differ between processors."""
+    for start in range(0, len(values), 2 * PAIRS):
+        part = values[start : start + 2 * PAIRS]
+        half = -(-len(part) // 2)
+        bits = rng.bit_generator.random_raw(half).view(np.int32).astype(np.float32)
+        radius, angle = np.abs(bits[:half]), bits[half:] * np.float32(math.pi / 2**31)
+        radius += 0.5
+        radius *= 2.0**-31
+        np.log(radius, out=radius)
+        radius *= -2
+        np.sqrt(radius, out=radius)
+        np.multiply(radius, np.cos(angle), out=part[:half])
+        np.multiply(radius[: len(part) - half], np.sin(angle[: len(part) - half]), out=part[half:])
+
+
+def fill(
+    filler: FillerParameter, shape: Shape, rng: np.random.Generator, is_data: bool = False
+) -> np.ndarray:
+    """A seed gives the same weights on any machine. For data, drawn in every pass, speed comes first."""
     check(filler, shape)
     kind, values = filler.type, np.empty(shape, np.float32)
     if kind in DETERMINISTIC or not values.size:
         values[...] = _bilinear(shape[-1]) if kind == "bilinear" else filler.value
     elif kind in ("gaussian", "msra"):
-        rng.standard_normal(dtype=np.float32, out=values)
+        if is_data and values.size > 4096:
+            _box_muller(rng, values.reshape(-1))
+        else:
+            rng.standard_normal(dtype=np.float32, out=values)
         values *= (
             filler.std if kind == "gaussian" else math.sqrt(2 / _fan(filler, shape) / (1 + filler.alpha**2))
         )

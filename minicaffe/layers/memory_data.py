@@ -111,7 +111,7 @@ class DummyData(Source):
     def forward(self, run: Run) -> tuple[list[np.ndarray | None], None]:
         random = generator(self.context.seed, BATCH, run.count * ranks.solver_count() + ranks.solver_rank())
         tops = [
-            None if filler.type == "constant" else fill(filler, shape, random)
+            None if filler.type == "constant" else fill(filler, shape, random, is_data=True)
             for filler, shape in zip(self.fillers, self.top_shapes)
         ]
         return tops, None

@@ -3,7 +3,7 @@
 A module from protoc refuses to load on an older protobuf than made it; descriptors load on any.
 """
 
-from importlib import resources
+import pkgutil
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.descriptor import Descriptor
@@ -19,7 +19,7 @@ def _message_class(descriptor: Descriptor) -> type:
     return cls
 
 
-_compiled = resources.files(__package__).joinpath("caffe.desc").read_bytes()
+_compiled = pkgutil.get_data(__package__, "caffe.desc") or b""  # importlib.resources is slow to import
 (_file,) = descriptor_pb2.FileDescriptorSet.FromString(_compiled).file
 # A pool of our own, since converters and other tools put their caffe.proto in the default one.
 DESCRIPTOR = descriptor_pool.DescriptorPool().AddSerializedFile(_file.SerializeToString())

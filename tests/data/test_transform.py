@@ -45,4 +45,4 @@ def test_records_large_and_small_give_their_pixels_and_their_mean(count, side):
     records = [datums.from_array(item, label).SerializeToString() for label, item in enumerate(items)]
     found, labels = datums.unpack(records)
     assert np.array_equal(found, items) and labels.tolist() == list(range(count))
-    assert np.array_equal(mean_image([records]), items.mean(0).astype(np.float32))
+    assert np.array_equal(mean_image([records])[0], items.mean(0).astype(np.float32))

@@ -6,12 +6,12 @@ import contextlib
 import importlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minicaffe.data.decoding import metadata, pillow, pnm
+from minicaffe.data.decoding import metadata, pillow, png_stack, pnm
 from minicaffe.errors import CaffeError, printable
 
 # How each format starts, and Pillow's name for it.
@@ -50,7 +50,22 @@ def decode(content: bytes, channels: int | None = 3) -> np.ndarray:
     """C x H x W bytes, grey or BGR. With no `channels` it keeps its own 1, 3 or 4, and is not turned."""
     with _blaming_file():
         stored = _read(content, wants_grey=channels == 1)
-        samples = _as_bytes(stored)
+        return _planes(stored, channels)
+
+
+def decode_stack(contents: Sequence[bytes], channels: int | None = 3) -> np.ndarray | None:
+    """`decode` of each, as N x C x H x W, if they are small PNG files of one kind. That is much quicker."""
+    if len(contents) < 2 or (stacked := png_stack.stack(contents)) is None:
+        return None
+    try:
+        planes = _planes(_read(stacked[0])._replace(gamma=stacked[1]), channels)
+    except Exception:  # `decode` will say which file is at fault
+        return None
+    return planes.reshape(len(planes), len(contents), -1, planes.shape[2]).swapaxes(0, 1)[:, :, 1:]
+
+
+def _planes(stored: Stored, channels: int | None) -> np.ndarray:
+    samples = _as_bytes(stored)
     if channels or stored.format == "TIFF":
         samples = metadata.upright(samples, stored.turn)
     planes = samples.transpose(2, 0, 1)
