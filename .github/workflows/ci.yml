@@ -73,5 +73,6 @@ jobs:
           python -m venv fresh
           fresh/bin/pip install --only-binary :all: "$GITHUB_WORKSPACE"/dist/*.whl
           fresh/bin/minicaffe train lenet --iterations 100
+          fresh/bin/minicaffe run python -c 'import caffe'
       - uses: actions/upload-artifact@v5
         with: { name: dist, path: dist/ }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
@@ -10,14 +10,10 @@ from types import ModuleType
 
 import minicaffe
 
-_ALIAS = os.path.join(os.path.dirname(minicaffe.__file__), "alias", "caffe.py")
-
 
 class _Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name == "caffe":
-            return importlib.util.spec_from_file_location(name, _ALIAS)
-        if name == "caffe_pb2" and not _can_be_imported(PathFinder.find_spec(name)):
+        if name == "caffe" or (name == "caffe_pb2" and not _can_be_imported(PathFinder.find_spec(name))):
             return ModuleSpec(name, self)  # type: ignore[arg-type]  # (importlib.abc is slow to import)
         package, _, module = name.rpartition(".")
         # Forks add modules of their own to pycaffe, and users add their own nets to SSD's model_libs.
@@ -29,7 +25,10 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module("minicaffe.proto.caffe_pb2")
+        if module.__name__ == "caffe":
+            importlib.import_module("minicaffe.alias").install()
+        else:
+            sys.modules[module.__name__] = importlib.import_module("minicaffe.proto.caffe_pb2")
 
 
 def _is_ours(name: str) -> bool:
