@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from minicaffe.data import images
+    from minicaffe.data import decoding, images
     from minicaffe.data.listing import Listing
     from minicaffe.data.prefetch import parallel_map
 
@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
         path = listing.file(index)
         if ids is not None and path.stem not in ids:
             raise listing.error(index, f"{quoted(path.stem)} is not in {quoted(args.name_id_file)}")
-        _, height, width = images.load(path, 1).shape
+        with images.naming(path):
+            height, width = decoding.upright_size(path.read_bytes())
         return f"{ids[path.stem] if ids else path.stem} {height} {width}\n"
 
     text = "".join(parallel_map(line, range(len(listing))))

@@ -14,7 +14,7 @@ from PIL import Image, PngImagePlugin
 
 import minicaffe
 from minicaffe import CaffeError
-from minicaffe.data.decoding import decode
+from minicaffe.data.decoding import decode, upright_size
 
 cv2, tifffile = pytest.importorskip("cv2"), pytest.importorskip("tifffile")
 load_image = minicaffe.io.load_image
@@ -222,3 +222,12 @@ def test_load_image_takes_bytes_and_urls():
     finally:
         server.shutdown()
         server.server_close()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("turn, size", [(1, (4, 6)), (4, (4, 6)), (5, (6, 4)), (8, (6, 4)), (9, (4, 6))])
+def test_the_size_of_a_turned_image_is_that_of_its_pixels(kind, turn, size):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[0x112] = turn
+    Image.new("RGB", (6, 4)).save(file, kind, exif=exif)
+    assert upright_size(file.getvalue()) == size

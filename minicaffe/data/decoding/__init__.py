@@ -26,6 +26,7 @@ _FORMATS = {
     "WebP": (rb"RIFF.{4}WEBP", "WebP"),
 }
 _SIGNATURES = re.compile(b"|".join(b"(%s)" % start for start, _ in _FORMATS.values()), re.S)
+_STRIPS = {"JPEG": metadata.strip_jpeg, "PNG": metadata.strip_png}
 
 # The shares of blue, green and red in grey, and the bits of their sum, in OpenCV's three routines.
 _GREY, _CONVERTED_GREY, _PNG_GREY = (
@@ -62,6 +63,17 @@ def decode_stack(contents: Sequence[bytes], channels: int | None = 3) -> np.ndar
     except Exception:  # `decode` will say which file is at fault
         return None
     return planes.reshape(len(planes), len(contents), -1, planes.shape[2]).swapaxes(0, 1)[:, :, 1:]
+
+
+def upright_size(content: bytes) -> tuple[int, int]:
+    """The height and width that `decode` gives. Of a JPEG or PNG file, no pixels are decoded."""
+    with _blaming_file():
+        kind = _kind(content)
+        if kind in _STRIPS:
+            image, turn, _ = _opened(content, kind)
+            return image.size if 5 <= turn <= 8 else image.size[::-1]
+    _, height, width = decode(content, 1).shape
+    return height, width
 
 
 def _planes(stored: Stored, channels: int | None) -> np.ndarray:
@@ -101,23 +113,31 @@ def _blaming_file() -> Iterator[None]:
         raise CaffeError(f"cannot decode the image: {cause}") from None
 
 
-def _read(content: bytes, wants_grey: bool = False) -> Stored:
+def _kind(content: bytes) -> str:
     if not (found := _SIGNATURES.match(content)):
         raise ValueError(f"it is not one of {', '.join(_FORMATS)}" if content else "it is empty")
-    kind = list(_FORMATS)[(found.lastindex or 1) - 1]
+    return list(_FORMATS)[(found.lastindex or 1) - 1]
+
+
+def _opened(content: bytes, kind: str) -> tuple[Any, int, float]:
+    """Pillow's image, not yet decoded, with its EXIF orientation and its gamma."""
+    content, exif, gamma = _STRIPS.get(kind, metadata.Stripped)(content)
+    image = pillow.opened(content, _FORMATS[kind][1])
+    return image, metadata.orientation(exif or image.info.get("exif", b"")), gamma
+
+
+def _read(content: bytes, wants_grey: bool = False) -> Stored:
+    kind = _kind(content)
     if kind == "PNM" and content[1:2] not in b"14":
         return Stored(pnm.read(content), kind)
     if kind == "TIFF":
         return _read_tiff(content)
     if kind == "JPEG 2000" and _is_deep_colour(content):  # Pillow would turn white into black
         raise ValueError("it is JPEG 2000 with over 8 bits of colour; save it as PNG or TIFF")
-    strip = {"JPEG": metadata.strip_jpeg, "PNG": metadata.strip_png}.get(kind, metadata.Stripped)
-    content, exif, gamma = strip(content)
-    image = pillow.opened(content, _FORMATS[kind][1])
+    image, turn, gamma = _opened(content, kind)
     if wants_grey:
         image.draft("L", None)  # a JPEG's grey is its luma plane
     samples = _gif_samples(image) if kind == "GIF" else _samples(image)
-    turn = metadata.orientation(exif or image.info.get("exif", b""))
     return Stored(samples, kind, turn, gamma, image.mode == "CMYK")
 
 
