@@ -31,7 +31,7 @@ def patch() -> None:
     when_imported("cv2", _restore_opencv)
 
 
-def _restore_opencv(_: ModuleType) -> None:
-    from minicaffe.dnn import install
+def _restore_opencv(cv2: ModuleType) -> None:
+    from minicaffe.legacy import opencv
 
-    install()
+    opencv.restore(cv2)

@@ -157,6 +157,25 @@ def test_an_opencv_without_a_caffe_reader_gets_ours():
     assert launch(write("s.py", text)).stdout == "('y',) theirs\n"
 
 
+INDICES = """
+import cv2, minicaffe
+net = minicaffe.dnn.readNetFromCaffe("net.prototxt")
+names, ends = net.getLayerNames(), net.getUnconnectedOutLayers()
+assert [names[i[0] - 1] for i in ends] == [names[i - 1] for i in ends] == ["y"]
+boxes = [[0, 0, 9, 9], [1, 0, 9, 9], [20, 0, 9, 9]]
+kept = cv2.dnn.NMSBoxes(boxes, [0.6, 0.9, 0.7], 0.5, 0.5)
+assert [i[0] for i in kept] == list(kept) == kept.flatten().tolist() == [1, 2]
+assert boxes[kept[1][0]] is boxes[kept[1]] is boxes[2] and f"{kept[0]}" == "1" and {kept.sum()} == {3}
+assert len(cv2.dnn.NMSBoxes(boxes, [0.1] * 3, 0.5, 0.5)) == 0
+"""
+
+
+def test_opencvs_indices_are_read_in_the_old_way_and_the_new():
+    pytest.importorskip("cv2")
+    write("net.prototxt", 'input: "x" input_shape {} layer { name: "y" type: "TanH" bottom: "x" top: "y" }')
+    launch(write("s.py", INDICES))
+
+
 @needs_shell
 @needs_programs
 @pytest.mark.parametrize("start, end", [("", "\n"), ("\ufeff", "\r\n")])
