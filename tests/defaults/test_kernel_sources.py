@@ -11,7 +11,7 @@ from minicaffe.backends.cpu.runtime import sources
 def names(module):
     importlib.import_module(module)
     return {
-        ".".join(file.relative_to(sources.BACKENDS).with_suffix("").parts) for file in sources.sources(module)
+        ".".join(file.relative_to(sources.PACKAGE).with_suffix("").parts) for file in sources.sources(module)
     }
 
 
@@ -28,13 +28,18 @@ def test_every_import_that_the_parser_sees_is_followed():
     modules = {
         info.name for info in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}.") if not info.ispkg
     }
-    modules.add("minicaffe.backends.rules")
+    modules |= {"minicaffe.backends.rules", "minicaffe.backends.epilogue", "minicaffe.int8"}
     for module in modules:
-        found = {f"minicaffe.backends.{name}" for name in names(module)}
+        found = {f"minicaffe.{name}" for name in names(module)}
         assert {name for file in sources.sources(module) for name in imported(file)} & modules <= found
 
 
 def test_a_kernel_depends_on_what_it_imports_and_not_on_its_importers():
     found = names("minicaffe.backends.cpu.elementwise.lrn")
-    assert {"cpu.elementwise.lrn", "cpu.runtime.compiler", "cpu.runtime.simd", "rules"} <= found
-    assert not {"cpu.ops", "cpu.products.gemm", "cpu.convolution.direct"} & found
+    assert {
+        "backends.cpu.elementwise.lrn",
+        "backends.cpu.runtime.compiler",
+        "backends.cpu.runtime.simd",
+        "backends.rules",
+    } <= found
+    assert not {"backends.cpu.ops", "backends.cpu.products.gemm", "backends.cpu.convolution.direct"} & found

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numpy.polynomial import polynomial
 
 from minicaffe.backends.cpu.elementwise.finishing import ADD, BIAS, RECTIFY, Finisher
-from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, subroutine, types
+from minicaffe.backends.cpu.runtime.compiler import cgutils, compact, intrinsic, types
 from minicaffe.backends.cpu.runtime.emitter import INT64, Emitter, emitted
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
@@ -71,7 +71,7 @@ def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any
     return results
 
 
-@subroutine
+@compact
 def locate(places: Any, tile: int, geometry: Any, outside: int) -> None:
     """Write where each pixel of a tile starts in the image. Those past its edge are at `outside`."""
     height, width, _, pitch, pad_y, pad_x, down, across, side, m, flip = geometry
@@ -94,15 +94,7 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
     finish: for OUTPUT, an epilogue that goes no further than the ReLU
     """
 
-    def emit(e: Emitter) -> None:
-        if isinstance(role, types.Literal):
-            emit_role(e, role.literal_value)
-            return
-        for each in range(INPUT_GRAD):  # one kernel compiles much sooner than five
-            with e.builder.if_then(e.builder.icmp_signed("==", e.integer(0), INT64(each))):
-                emit_role(e, each)
-
-    def emit_role(e: Emitter, role: int) -> None:
+    def emit(e: Emitter, role: int) -> None:
         b, matrix, to_image = e.builder, matrix_for(role, m.literal_value, r.literal_value), role in TO_IMAGE
         rows, columns = matrix.shape
         (image, places, channels, pitch, outside), (first, step, tile_step) = e.parts(3), e.parts(4)
@@ -152,4 +144,4 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
                         value = b.select(e.first_lanes(b.sub(lead, c), LINE), old, b.fadd(old, value))
                     e.store(target, e.narrowed(value, target.type.pointee))
 
-    return emitted(types.void, (role, m, r, pixels, planes, finish), emit)
+    return emitted(types.void, (role, m, r, pixels, planes, finish), lambda e: emit(e, role.literal_value))

@@ -26,7 +26,13 @@ from minicaffe.backends.cpu.convolution.toom_cook import (
     WEIGHTS,
     matrix_for,
 )
-from minicaffe.backends.cpu.convolution.winograd_kernels import MOST_TILES, convolver, correlator, transformer
+from minicaffe.backends.cpu.convolution.winograd_kernels import (
+    MOST_TILES,
+    convolve,
+    correlate,
+    stage,
+    transform_address,
+)
 from minicaffe.backends.cpu.elementwise import finishing
 from minicaffe.backends.cpu.elementwise.finishing import Finish, finish_for
 from minicaffe.backends.cpu.elementwise.pointwise import add_up
@@ -43,6 +49,7 @@ CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-lev
 SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read again for every few tiles
 BYTES_PER_TILE = 1 << 16  # of those weights, that one of a thread's tiles makes it worth reading
 CACHED_TILE = 4  # the tile size of weight gradients that are summed in the cache
+MOST_STAGED = 32 << 20  # bytes of transformed tiles that those may keep, so as to have more tasks
 
 
 class _Tiling(NamedTuple):
@@ -78,10 +85,16 @@ class _Tiling(NamedTuple):
     ) -> None:
         """From `x` to `y` in one kernel, with `each` tiles to a task."""
         count, pads = len(x) * self.grid[0] * self.grid[1], (pad, (0, 0))[:: 1 if roles[0] == INPUT else -1]
-        sizes = (count, each, self.groups, *(step // u.view.itemsize for step in u.view.strides[:3]))
-        arguments = head(x), head(y), head(u.view), *map(self.geometry, roles, (x, y), pads), sizes, finish
+        source, target, weights = head(x), head(y), head(u.view)
+        x_is, y_is = map(self.geometry, roles, (x, y), pads)
+        to_planes = transform_address(roles[0], self.m, self.r, source, weights, x_is)
+        to_image = transform_address(roles[1], self.m, self.r, target, weights, y_is, finish)
+        steps = (step // u.view.itemsize for step in u.view.strides[:3])
+        sizes = to_planes, to_image, self.planes, count, each, self.groups, *steps
         room = (each * self.planes + 2) * (x.shape[-1] + y.shape[-1] + 2 * LINE)
-        threads.run(convolver(*roles, self.m, self.r), -(-count // each), *arguments, room=room)
+        threads.run(
+            convolve, -(-count // each), source, target, weights, x_is, y_is, sizes, finish, room=room
+        )
 
     def chunks(self, images: int, channels: int) -> Iterator[range]:
         count = images * self.grid[0] * self.grid[1]
@@ -105,7 +118,7 @@ class _Tiling(NamedTuple):
         planes: np.ndarray | None = None,
         pad: Shape = (0, 0),
         flip: bool = False,
-        finish: Finish | None = None,
+        finish: Finish = (),
     ) -> np.ndarray:
         """Move `tiles` between the contiguous `image` and `planes`, which are given back."""
         count, channels, pixels = len(tiles), image.shape[-1], head(image)
@@ -113,9 +126,9 @@ class _Tiling(NamedTuple):
             planes = self.buffer(count, channels, image.dtype, LINE * (channels >= 256))
         each = threads.rows_per_task(count, self.planes * channels)
         steps = (planes.strides[2] // planes.itemsize, planes.strides[1] // planes.itemsize)
-        where = (self.geometry(role, image, pad, flip), (role, tiles.start, count, each, *steps))
-        arguments = pixels, head(planes), *where, finish or finish_for(NOTHING, image, 0)
-        threads.run(transformer(self.m, self.r), -(-count // each), *arguments, room=channels)
+        arguments = pixels, head(planes), self.geometry(role, image, pad, flip)
+        sizes = transform_address(role, self.m, self.r, *arguments, finish), tiles.start, count, each, *steps
+        threads.run(stage, -(-count // each), *arguments, sizes, finish, room=channels)
         return planes
 
 
@@ -198,14 +211,25 @@ def sums_in_cache(inputs: int, outputs: int) -> bool:
 def _small_weight_grad(x: np.ndarray, dy: np.ndarray, pad: Shape, tiling: _Tiling) -> np.ndarray:
     m, r, groups, grid = tiling
     inputs, outputs, count = x.shape[-1] // groups, dy.shape[-1] // groups, len(x) * math.prod(grid)
-    each = even(count, max(count * groups // 16, 4 * MOST_TILES), MOST_TILES)
+    runs = -(-count // (4 * MOST_TILES))  # shorter ones would cost too much to add up
+    each = -(-count // min(-(-16 // groups), runs + runs % 2 if runs > 1 else 1))
     parts = memory.empty(
         (-(-count // each), groups * inputs, tiling.planes * outputs + LINE), float_type(x.dtype)
     )
-    geometry = tiling.geometry(INPUT, x, pad), tiling.geometry(OUTPUT_GRAD, dy)
-    arguments = head(x), head(dy), head(parts), *geometry, (count, each, groups)
+    tasks, span, staged = len(parts) * groups, tiling.planes, (head(parts),) * 2
+    # Where whole parts would leave threads idle, the planes are shared out too. That changes no bit.
+    is_small = 4 * count * tiling.planes * (x.shape[-1] + dy.shape[-1]) <= MOST_STAGED
+    if is_small and 4 * tasks < 3 * -(-tasks // thread_count()) * thread_count() and thread_count() > 2:
+        left, right = (tiling.buffer(count, image.shape[-1], x.dtype) for image in (x, dy))
+        tiling.transform(INPUT, x, range(count), left, pad)
+        tiling.transform(OUTPUT_GRAD, dy, range(count), right)
+        tasks, span, staged = tasks * tiling.planes, 1, (head(left), head(right))
+    x_is, dy_is = tiling.geometry(INPUT, x, pad), tiling.geometry(OUTPUT_GRAD, dy)
+    of_x = transform_address(INPUT, m, r, head(x), head(parts), x_is)
+    of_dy = transform_address(OUTPUT_GRAD, m, r, head(dy), head(parts), dy_is)
+    sizes = of_x, of_dy, tiling.planes, span, count, each, groups
     room = (MOST_TILES * tiling.planes + 1) * (inputs + outputs + 2 * LINE)
-    threads.run(correlator(m, r), len(parts) * groups, *arguments, room=room)
+    threads.run(correlate, tasks, head(x), head(dy), head(parts), x_is, dy_is, staged, sizes, room=room)
     du = add_up(parts)[:, :-LINE].reshape(1, groups * inputs, tiling.planes, outputs).swapaxes(1, 2)
     dw = memory.empty((groups * inputs, r, r, outputs), du.dtype)
     _Tiling(m, r, 1).transform(WEIGHT_GRAD, dw, range(len(dw)), du)

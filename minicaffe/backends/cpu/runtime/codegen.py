@@ -44,6 +44,17 @@ class _Library(codegen.JITCodeLibrary):
         return whole
 
 
+class _Compiler(compiler.CompilerBase):
+    """Without the passes for what no kernel has: inner functions, `with`, and arithmetic on whole arrays."""
+
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        needless = "WithLifting", "InlineClosureLikes", "NopythonRewrites"
+        pipeline.passes = [step for step in pipeline.passes if step[0].__name__ not in needless]
+        pipeline.finalize()
+        return [pipeline]
+
+
 @functools.cache
 def _context() -> Any:
     """Numba's context for the CPU, with our libraries. The program's own use of Numba is not affected."""
@@ -54,16 +65,23 @@ def _context() -> Any:
 
 
 @functools.cache
-def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...], is_inlined: bool = False) -> Any:
+def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...], style: str = "") -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     # Kernels allocate nothing, so they need no reference counting, and they never divide by zero.
-    flags.nrt, flags.error_model, flags.forceinline = False, "numpy", is_inlined
+    flags.nrt, flags.error_model, flags.forceinline = False, "numpy", style == "inlined"
     flags.boundscheck = bool(numba.config.BOUNDSCHECK)
-    return compiler.compile_extra(_context().typing_context, _context(), function, arguments, None, flags, {})
+    contexts = _context().typing_context, _context()
+    lowered = compiler.compile_extra(
+        *contexts, function, arguments, None, flags, {}, pipeline_class=_Compiler
+    )
+    if style == "compact":
+        for attribute in "optsize", "noinline":
+            lowered.library.get_function(lowered.fndesc.llvm_func_name).add_function_attribute(attribute)
+    return lowered
 
 
-def declare_subroutine(function: Callable[..., Any], is_inlined: bool) -> None:
+def declare_subroutine(function: Callable[..., Any], style: str) -> None:
     parameters = inspect.signature(function)
 
     class Template(templates.AbstractTemplate):
@@ -78,10 +96,10 @@ def declare_subroutine(function: Callable[..., Any], is_inlined: bool) -> None:
                 lambda index, parameter, default: numba.typeof(default),
                 lambda index, parameter, kinds: types.StarArgTuple(kinds),
             )
-            return _lowered(function, given, is_inlined).signature.replace(pysig=parameters)
+            return _lowered(function, given, style).signature.replace(pysig=parameters)
 
     def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        callee = _lowered(function, signature.args, is_inlined)
+        callee = _lowered(function, signature.args, style)
         context.add_linking_libs([callee.library])
         return context.call_internal(builder, callee.fndesc, signature, values)
 

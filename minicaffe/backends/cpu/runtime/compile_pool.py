@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import gc
 import os
 import pickle
 import subprocess
@@ -20,7 +19,7 @@ from typing import Any
 
 from minicaffe.backends import limits, thread_count
 from minicaffe.backends.cpu.runtime.machine_code import ObjectCode
-from minicaffe.backends.cpu.runtime.variants import Variant, load_codegen
+from minicaffe.backends.cpu.runtime.variants import Variant
 
 MOST_HELPERS = 7  # more would only wait for the longest kernel
 MEMORY_FOR_A_HELPER = 1 << 30  # of the machine's. It takes a quarter of that
@@ -28,7 +27,8 @@ PATIENCE = 3  # seconds for which an idle helper is kept, since one program ofte
 LONGEST_WAIT = 60  # seconds for a helper's kernel
 
 _MAIN = (
-    f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
+    "import gc, pickle, sys; gc.disable(); sys.path[:] = pickle.load(sys.stdin.buffer); "
+    f"from {__package__}.compile_helper import serve; serve()"
 )
 
 
@@ -130,18 +130,6 @@ class CompilePool:
                 return None
             self._taken.add(variant := self._waiting.popleft())
             return variant
-
-
-def serve() -> None:
-    """A helper's life, which ends with its input."""
-    requests, replies, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
-    gc.disable()
-    load_codegen().catch_up()
-    reply = None
-    while True:
-        pickle.dump(reply, replies)
-        replies.flush()
-        reply = Variant.unpack(pickle.load(requests)).compile()
 
 
 def _restart() -> None:

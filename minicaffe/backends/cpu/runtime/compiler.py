@@ -18,7 +18,7 @@ from minicaffe.backends.cpu.runtime.machine_code import ObjectCode
 from minicaffe.backends.cpu.runtime.variants import Variant, interrupt_deferred, load_codegen
 from minicaffe.log import HEADLINE, logger
 
-__all__ = ["cgutils", "inlined", "intrinsic", "kernel", "subroutine", "types", "with_numba"]
+__all__ = ["cgutils", "compact", "inlined", "intrinsic", "kernel", "subroutine", "types", "with_numba"]
 
 
 class _Current(threading.local):
@@ -109,15 +109,20 @@ def kernel(function: Callable[..., Any]) -> Any:
     return Kernel(function)
 
 
-def subroutine(function: Callable[..., Any], is_inlined: bool = False) -> Any:
+def subroutine(function: Callable[..., Any], style: str = "") -> Any:
     """Let kernels call `function`."""
-    with_numba(lambda: load_codegen().declare_subroutine(function, is_inlined))
+    with_numba(lambda: load_codegen().declare_subroutine(function, style))
     return function
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A subroutine that is written into each caller, as one that takes or gives vectors had better be."""
-    return subroutine(function, is_inlined=True)
+    return subroutine(function, "inlined")
+
+
+def compact(function: Callable[..., Any]) -> Any:
+    """A subroutine whose loops are short. They are not unrolled, which spares each caller's compile time."""
+    return subroutine(function, "compact")
 
 
 def intrinsic(function: Callable[..., Any] | None = None, **options: Any) -> Any:

@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 import re
 import sys
 from pathlib import Path
 
-BACKENDS = Path(__file__).parents[2]
+PACKAGE = Path(__file__).parents[3]
 
 # Parsing the files would take a tenth of a second. The project has no relative imports.
-_IMPORT = re.compile(rb"(?:from|import) minicaffe\.backends([\w.]*)(?: import (\([^)]*\)|.*))?")
+_IMPORT = re.compile(rb"(?:from|import) minicaffe([\w.]*)(?: import (\([^)]*\)|.*))?")
 
 
 @functools.cache
 def _read(file: Path) -> tuple[bytes, list[Path]]:
-    """A file's digest, and the modules with code for kernels that it imports anywhere."""
+    """A file's digest, and the modules that it imports anywhere. A package's own file is not among them."""
     text = file.read_bytes()
-    candidates = []
+    stems = []
     for module, names in _IMPORT.findall(text):
-        path = BACKENDS.joinpath(*module.decode().split("."))
-        candidates += [path, *(path / name.decode() for name in re.findall(rb"\w+", names))]
-    inside = [path for path in candidates if path == BACKENDS / "rules" or BACKENDS / "cpu" in path.parents]
-    files = [path.with_suffix(".py") for path in inside]
-    return hashlib.sha256(text).digest(), [file for file in files if file.is_file()]
+        stem = os.path.join(PACKAGE, *filter(None, module.decode().split(".")))
+        stems += (
+            [os.path.join(stem, name.decode()) for name in re.findall(rb"\w+", names)]
+            if os.path.isdir(stem)
+            else [stem]
+        )
+    return hashlib.sha256(text).digest(), [
+        Path(f"{stem}.py") for stem in stems if os.path.isfile(f"{stem}.py")
+    ]
 
 
 def sources(module: str) -> list[Path]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, types, with_numba
+from minicaffe.backends.cpu.runtime.compiler import cgutils, compact, intrinsic, kernel, types, with_numba
 from minicaffe.backends.cpu.runtime.deferred import extending, imputils
 from minicaffe.backends.cpu.runtime.emitter import INT32, INT64, ON_X86, Emitter, emitted
 from minicaffe.backends.cpu.runtime.machine_code import YIELD
@@ -92,6 +92,7 @@ def _enter(_: Any, function: Any, arguments: Any, queue: Any) -> Any:
     return emitted(types.void, (function, arguments, queue), emit)
 
 
+@compact
 def _begin(queue: int, function: int, arguments: int, words: int) -> None:
     own = _fields(queue)
     own[FLOAT_MODE] = _swap_float_mode(-1, FLUSH_DENORMALS)
@@ -204,7 +205,7 @@ def claim(_: Any, queue: Any) -> Any:
 
     def emit(e: Emitter) -> Any:
         signature = types.void(*[types.int64] * 4)
-        e.context.compile_internal(e.builder, _begin, signature, [e.values[0], *_entry_point(e)])
+        e.context.get_function(_begin, signature)(e.builder, [e.values[0], *_entry_point(e)])
         return e.values[0]
 
     return emitted(_claims_type(), (queue,), emit)
