@@ -3,7 +3,7 @@
 example:
   minicaffe test runs/lenet
   minicaffe test runs/lenet --data more_photos/ --confusion confusion.png --mistakes mistakes.png
-  minicaffe test train_val.prototxt --weights net.caffemodel --iterations 100
+  minicaffe test train_val.prototxt net.caffemodel --iterations 100
 """
 
 from __future__ import annotations
@@ -20,8 +20,9 @@ from minicaffe.training.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s (FOLDER | NET --weights FILE) [options]"
+    parser.usage = "%(prog)s (FOLDER | NET WEIGHTS) [options]"
     parser.add_argument("file", nargs="?", metavar="FOLDER | NET", help="a training run's folder, or a net")
+    parser.add_argument("weights_file", nargs="?", metavar="WEIGHTS", help="the same as --weights")
     parser.add_argument("--model", help=argparse.SUPPRESS)
     add = parser.add_argument
     add("--weights", type=comma_list, default=[], metavar="FILE", help="(default: the run's best or newest)")
@@ -42,10 +43,12 @@ def run(args: argparse.Namespace) -> None:
     file = _nets.one_file(args.file, args.model, "--model")
     if file is None:
         raise CaffeError("give a training run's folder, or a net and --weights")
+    if args.weights_file and args.weights:
+        raise CaffeError("give the weights after the net or with --weights, not both")
     options = Options(
         data=args.data,
         batch_size=args.batch_size,
-        weights=args.weights,
+        weights=[args.weights_file] if args.weights_file else args.weights,
         pretrained=args.pretrained,
         **_preprocessing.given(args),
     )

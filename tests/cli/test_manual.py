@@ -67,7 +67,7 @@ def bare_net(listing):
 def trained_nets(listing):
     caffe_project(listing)
     Path("tiny.prototxt").write_text(TINY)
-    for name in "lenet", "lenet-2", "fc6_fc7":
+    for name in "lenet", "lenet-2", "fc6_fc7", "resnet18":
         run(f"minicaffe train tiny.prototxt --data photos --out runs/{name}")
     Path("deploy.prototxt").write_text(DEPLOY)
     minicaffe.Net("deploy.prototxt", minicaffe.TEST).save("net.caffemodel")
@@ -86,6 +86,7 @@ PAGES = {  # the files that a page speaks of, and the optional package that it n
     "inspecting.md": (trained_nets, "matplotlib"),
     "mxnet.md": (mxnet_model, None),
     "onnx.md": (trained_nets, "onnxruntime"),
+    "optimize.md": (trained_nets, None),
     "predict.md": (trained_nets, None),
     "training.md": (caffe_project, "matplotlib"),
 }

@@ -98,7 +98,8 @@ def _input_shapes(model: onnx.ModelProto, given: list[tuple[str, Shape]]) -> dic
     for entry in (entry for entry in model.graph.input if entry.name not in stored):
         dims = entry.type.tensor_type.shape.dim
         declared, names = [max(dim.dim_value, 0) for dim in dims], [name for name, _ in given]
-        text = "x".join(str(size or dim.dim_param or "?") for size, dim in zip(declared, dims))
+        by = " x " if any(len(dim.dim_param) > 1 for dim in dims) else "x"
+        text = by.join(str(size or dim.dim_param or "?") for size, dim in zip(declared, dims))
         if entry.name in names or "" in names:
             _, shape = given.pop(names.index(entry.name if entry.name in names else ""))
             if dims and (len(shape) != len(dims) or any(a not in (0, b) for a, b in zip(declared, shape))):
