@@ -35,6 +35,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "optimize": (),
     "quantize": (),
     "run": (),
+    "warm-up": (),
 
     # Data
     "convert-imageset": (),

@@ -57,12 +57,25 @@ class Kernel:
 def _address(variant: Variant) -> int:
     with _lock:
         if not _is_loaded(variant):
-            _begin_compiling()
-            _compile_foreseen(variant)
-        if variant not in _addresses:
-            with interrupt_deferred():
-                _keep(variant, variant.compile())
+            foreseen = []
+            if current.foresee and _compile_pool().capacity():
+                foresee, current.foresee = current.foresee, list
+                foreseen = foresee()
+            load_all([variant, *foreseen])
         return _addresses[variant]
+
+
+def load_all(variants: list[Variant]) -> None:
+    """Those that are not on disk are compiled side by side."""
+    with _lock:
+        if missing := [variant for variant in dict.fromkeys(variants) if not _is_loaded(variant)]:
+            _begin_compiling()
+        for variant, code in _compile_pool().pool.compile(missing) if len(missing) > 1 else ():
+            _keep(variant, code)
+        for variant in missing:
+            if variant not in _addresses:
+                with interrupt_deferred():
+                    _keep(variant, variant.compile())
 
 
 def _is_loaded(variant: Variant) -> bool:
@@ -70,17 +83,6 @@ def _is_loaded(variant: Variant) -> bool:
     if variant not in _addresses and (code := kernel_cache.read(variant.symbol)):
         _link(variant, code)
     return variant in _addresses
-
-
-def _compile_foreseen(first: Variant) -> None:
-    """If other kernels will soon be missed too, and there are cores to spare, compile them all."""
-    from minicaffe.backends.cpu.runtime import compile_pool
-
-    if current.foresee and compile_pool.capacity():
-        foresee, current.foresee = current.foresee, list
-        missing = [variant for variant in dict.fromkeys([first, *foresee()]) if not _is_loaded(variant)]
-        for variant, code in compile_pool.pool.compile(missing) if len(missing) > 1 else ():
-            _keep(variant, code)
 
 
 def _keep(variant: Variant, code: ObjectCode) -> None:
@@ -96,13 +98,17 @@ def _link(variant: Variant, code: ObjectCode) -> None:
         _addresses[variant] = machine_code.link(code)
 
 
+def _compile_pool() -> Any:
+    from minicaffe.backends.cpu.runtime import compile_pool  # which a warm start does without
+
+    return compile_pool
+
+
 @functools.cache
 def _begin_compiling() -> None:
-    from minicaffe.backends.cpu.runtime import compile_pool
-
     text = "Compiling kernels for this processor. Later runs will find them in %s"
     logger.info(text, kernel_cache.folders()[0], extra=HEADLINE)
-    compile_pool.pool.start(1)  # the first kernel is seldom the last, and a helper takes a second to start
+    _compile_pool().pool.start(1)  # the first kernel is seldom the last, and a helper is slow to start
 
 
 def kernel(function: Callable[..., Any]) -> Any:

@@ -36,6 +36,17 @@ def folders() -> list[Path]:
     return [place / VERSION for place in (*places, Path(__file__).parents[1] / "__pycache__")]
 
 
+def writable_folder() -> Path | None:
+    """Where `write` will put its files."""
+    for folder in folders():
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (probe := folder / f".{os.urandom(8).hex()}.part").touch()
+            probe.unlink()
+            return folder
+    return None
+
+
 @functools.cache
 def _tools() -> tuple[object, ...]:
     numba: Any = importlib.util.find_spec("numba")

@@ -36,7 +36,9 @@ def rehearse(function: Callable[[], object]) -> list[Variant]:
 
 def foreseeing(stand_in: Callable[[], object], function: Callable[..., T], *arguments: Any) -> T:
     """Call `function`. Should a kernel need compiling, `stand_in` is rehearsed to find the others."""
-    if compiler.current.foresee or compiler.current.noted is not None:
+    if compiler.current.noted is not None:  # a whole pass is rehearsed, and has set a tape of its own
+        return using(_Zeros(), Tape(dry=True), function, *arguments)
+    if compiler.current.foresee:
         return function(*arguments)
     try:
         compiler.current.foresee = lambda: rehearse(stand_in)

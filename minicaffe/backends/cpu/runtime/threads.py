@@ -128,6 +128,21 @@ def rows_per_task(rows: int, row_size: int) -> int:
     return max(1, GRAIN // max(row_size, 1), -(-rows // 64))
 
 
+def rows_to_share(rows: int, row_size: int) -> int:
+    """The same for work whose result no cut can change. Many threads get smaller tasks, as many for each."""
+    each, count = rows_per_task(rows, row_size), thread_count()
+    if count <= 2 or not rows:
+        return each
+    most = max(1, rows * row_size * min(count, 16) // (2 * GRAIN))
+    return -(-rows // min(-(-rows // (each * count)) * count, most))
+
+
+def load_kernels() -> None:
+    """Those of the pool itself, which one thread alone would not need."""
+    serve.load(0)
+    repeat.load(0, 0, 0, 0)
+
+
 def _restart() -> None:
     global _pool, _owner
     _pool, _owner = ThreadPool(1), threading.RLock()
