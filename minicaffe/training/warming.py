@@ -1,7 +1,7 @@
 """Compiling the kernels that nets will need, before they are first used.
 
-Which kernels a net needs depends on its inputs' shapes. So passes on many shapes are rehearsed, which costs no
-arithmetic and finds the kernels. Real passes on a small batch then find any that a rehearsal cannot reach.
+Which kernels a net needs depends on its inputs' shapes. So passes on many shapes are rehearsed, which costs
+no arithmetic. Real passes then find any kernels that a rehearsal cannot reach.
 """
 
 from __future__ import annotations

@@ -146,7 +146,7 @@ def repair(
     depth, height, width = (1,) * missing + y.shape[1:-1]
     image, *steps = (step // x.itemsize for step in x.strides)
     channels, inputs, bands = y.shape[-1], x.shape[-1] // groups, len(y) * depth * -(-height // tile)
-    each = threads.rows_per_task(bands, 16 * -(-width // tile) * computed_groups)
+    each = threads.rows_to_share(bands, 16 * -(-width // tile) * computed_groups)
     sizes = (
         bands,
         each,

@@ -66,7 +66,7 @@ def lrn(x: np.ndarray, dy: np.ndarray | None, size: int, alpha: float, beta: flo
     out, channels = memory.empty(x.shape, x.dtype), x.shape[-1]
     if x.size:
         rows, room = x.size // channels, channels + size + LANES
-        each = threads.rows_per_task(rows, 4 * channels)
+        each = threads.rows_to_share(rows, 4 * channels)
         arrays = (head(x), head(x)[:0] if dy is None else head(pixels(dy)), head(out))
         sizes = (rows, each, channels, size, room)
         threads.run(

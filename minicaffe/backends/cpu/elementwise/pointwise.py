@@ -128,7 +128,7 @@ def terms_per_part(terms: int) -> int:
 def add_up(parts: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """The sum along axis 0, for contiguous arrays."""
     out = memory.empty(parts.shape[1:], parts.dtype) if out is None else out
-    each = threads.rows_per_task(-(-out.size // LANES), len(parts) * LANES) * LANES
+    each = threads.rows_to_share(-(-out.size // LANES), len(parts) * LANES) * LANES
     threads.run(_add_rows, -(-out.size // each), head(parts), head(out), len(parts), out.size, each)
     return out
 
@@ -205,7 +205,7 @@ def blend(
             epilogue = epilogue._replace(slope=spread(epilogue.slope))
         finish = finish_for(epilogue, out, width, spread(bias), scaling, None if addend is None else rows[-1])
         count = -(-p.size // width)
-        each = -(-threads.rows_per_task(count, width) // TOGETHER) * TOGETHER
+        each = -(-threads.rows_to_share(count, width) // TOGETHER) * TOGETHER
         arrays = head(rows[0]), head(rows[q is not None]), head(out)
         settings = (*five, bool(terms), q is not None), (p.size, each, width, *pitches), float(leak), finish
         threads.run(_blend, -(-count // each), arrays, *settings)
@@ -257,7 +257,7 @@ def dropout(x: np.ndarray, key: np.ndarray, ratio: float, scale: float) -> np.nd
     rows = _rows(x)  # always channels-last, so that the mask does not depend on how `x` is stored
     out = memory.empty(rows.shape, x.dtype)
     if x.size:
-        each = threads.rows_per_task(x.size, 1)
+        each = threads.rows_to_share(x.size, 1)
         settings = (x.size, each, key, int(ratio * 2**32), np.full(1, scale, x.dtype))
         threads.run(_dropout, -(-x.size // each), head(rows), head(out), *settings)
     return _like(x, out)

@@ -69,6 +69,6 @@ def softmax(x: np.ndarray, axis: int) -> np.ndarray | None:
     if not (x.size and x.dtype == np.float32 and rows.flags.c_contiguous and classes <= LONGEST):
         return None
     out, count = memory.empty(rows.shape, x.dtype), x.size // classes
-    each = threads.rows_per_task(count, 4 * classes)
+    each = threads.rows_to_share(count, 4 * classes)
     threads.run(_softmax, -(-count // each), head(rows), head(out), count, each, classes)
     return out.transpose(*range(axis), x.ndim - 1, *range(axis, x.ndim - 1))
