@@ -13,9 +13,9 @@ from minicaffe.backends.cpu.convolution.toom_cook import LINE
 from minicaffe.backends.cpu.elementwise import finishing
 from minicaffe.backends.cpu.elementwise.pointwise import add_up, finished
 from minicaffe.backends.cpu.products import integers
-from minicaffe.backends.cpu.products.dot import BYTE_SHIFT
 from minicaffe.backends.cpu.products.gemm import Panels
 from minicaffe.backends.cpu.products.tile import ROWS
+from minicaffe.backends.cpu.products.words import as_words
 from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.strided import (
@@ -29,17 +29,17 @@ from minicaffe.backends.cpu.runtime.strided import (
     zeros,
 )
 from minicaffe.backends.devices import choice
-from minicaffe.backends.epilogue import BFLOAT16, NOTHING, Epilogue, Grid, float_type
+from minicaffe.backends.epilogue import BFLOAT16, NOTHING, Epilogue, float_type
 from minicaffe.backends.ops import Cache, Shape, Window
 
 # Costs, in the time of one multiply-add in a matrix product.
 PER_VALUE = 16  # that is transformed or copied
 PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, if it goes through memory
 PER_WEIGHT = 24
+PER_CACHED_WEIGHT = 10  # of a layer that has FEW_WEIGHTS
+FEW_WEIGHTS = 1 << 16
 PER_WINOGRAD_CALL = 1e5
-IN_BFLOAT16 = (
-    0.5  # of a direct product. Winograd's would magnify the rounding, so its products stay in float32
-)
+IN_BFLOAT16 = 0.5  # a multiply-add, or a weight
 MOST_COPIES = 4  # outputs of a group with one input, up to which it counts as depthwise
 MOST_TAPS = 1 << 13  # of a depthwise kernel, which adds them one by one
 TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
@@ -73,16 +73,19 @@ def choose_tile(
     r, folded = -(-k // s), inputs * s * s
     if min(folded, outputs) * groups < LINE or (s > 1 and (groups > 1 or r < 3)):
         return 0
-    costs: dict[int, float] = {0: groups * inputs * outputs * k * k * (places + PER_WEIGHT)}
+    weights = groups * inputs * outputs * k * k
+    per_weight = PER_CACHED_WEIGHT if weights <= FEW_WEIGHTS else PER_WEIGHT
+    costs: dict[int, float] = {0: weights * (places + per_weight)}
     costs[0] *= IN_BFLOAT16 if in_bfloat16 else 1
-    sizes, per_value = TILES.get(r, ()), PER_VALUE
-    if for_weights and sizes and winograd.sums_in_cache(folded, outputs):
-        sizes = (winograd.CACHED_TILE,)
-    elif for_weights:
-        per_value = PER_GRADIENT_VALUE
+    sizes, is_cached = TILES.get(r, ()), for_weights and winograd.sums_in_cache(folded, outputs)
+    if sizes and is_cached:
+        sizes = (winograd.CACHED_TILE, *[2] * (in_bfloat16 and 2 in sizes))
     for m in sizes:
         tiles = math.ceil(images * math.ceil(size[0] / m) * math.ceil(size[1] / m) / ROWS) * ROWS
-        plane = (tiles + PER_WEIGHT) * folded * outputs + tiles * per_value * (folded + outputs)
+        stays = not for_weights or (is_cached and m == winograd.CACHED_TILE)
+        product = IN_BFLOAT16 if in_bfloat16 and winograd.multiplies_in_bfloat16(m, folded, outputs) else 1
+        plane = (tiles + per_weight) * folded * outputs * product
+        plane += tiles * (PER_VALUE if stays else PER_GRADIENT_VALUE) * (folded + outputs)
         costs[m] = (
             groups * (m + r - 1) ** 2 * plane + PER_WINOGRAD_CALL + (s > 1) * PER_VALUE * places * folded
         )
@@ -161,8 +164,12 @@ def _repeated(x: np.ndarray, copies: int) -> np.ndarray:
     return contiguous(spread).reshape(*x.shape[:-1], -1)
 
 
-def _depthwise_weights(weights: np.ndarray, cache: Cache | None) -> np.ndarray:
-    return cached(cache, "depthwise", lambda: contiguous(weights[:, 0].transpose(1, 2, 0)))
+def _depthwise_weights(weights: np.ndarray, in_words: bool, cache: Cache | None) -> np.ndarray:
+    def arrange() -> np.ndarray:
+        taps = contiguous(weights[:, 0].transpose(1, 2, 0))
+        return contiguous(as_words(taps, 0)) if in_words else taps
+
+    return cached(cache, ("depthwise", in_words), arrange)
 
 
 def _tile(x: np.ndarray, size: Shape, window: Window, shape: Shape, for_weights: bool = False) -> int:
@@ -186,19 +193,17 @@ def _forward_in_integers(
     bias: np.ndarray | None,
     epilogue: Epilogue,
 ) -> np.ndarray:
-    grid, size, copies = epilogue.input_grid, window.positions(x.shape[1:-1]), len(weights) // groups
-    assert grid
-    if _is_depthwise(weights.shape[1], copies, window.kernel, groups):  # floats hold these sums exactly
-        arrange = functools.partial(_depthwise_weights, cache=None)
-        taps, scaling = integers.prepared(weights, grid, arrange, cache, np.float32)
+    size, copies = window.positions(x.shape[1:-1]), len(weights) // groups
+    assert epilogue.input_grid
+    if _is_depthwise(weights.shape[1], copies, window.kernel, groups):
+        arrange = functools.partial(_depthwise_weights, in_words=True, cache=None)
+        taps, scaling = integers.prepared(weights, epilogue.input_grid, arrange, cache)
         return windows.weighted_sum(_repeated(x, copies), taps, window, size, False, bias, epilogue, scaling)
 
     def packed(whole: np.ndarray) -> Panels:
         return direct.panels_for(_by_group(*_joined(whole, groups, None)), True)
 
-    panels, scaling = integers.prepared(
-        weights, Grid(grid.scale, grid.zero_point - BYTE_SHIFT), packed, cache
-    )
+    panels, scaling = integers.prepared(weights, epilogue.input_grid, packed, cache)
     return direct.forward(x, panels, len(weights), window, size, bias, epilogue, scaling)
 
 
@@ -222,7 +227,7 @@ def forward(
     w = _by_group(joined, count)
     inputs, outputs = w.shape[-2:]
     if _is_depthwise(inputs, outputs, window.kernel, count):
-        x, taps = _repeated(x, outputs), _depthwise_weights(joined, cache)
+        x, taps = _repeated(x, outputs), _depthwise_weights(joined, x.dtype == BFLOAT16, cache)
         return channels_first(windows.weighted_sum(x, taps, window, size, False, bias, epilogue))
     m = 0 if exact else _tile(x, size, window, w.shape)
     needs_repair = bool(m) or count != groups
@@ -259,7 +264,8 @@ def input_grad(
         return channels_first(finishing.result((0, *size, count * inputs), dy.dtype, epilogue))
     if _is_depthwise(inputs, outputs, window.kernel, count):
         epilogue, rest = _split(epilogue, outputs > 1)
-        dx = windows.weighted_sum(dy, _depthwise_weights(joined, cache), window, size, True, None, epilogue)
+        taps = _depthwise_weights(joined, dy.dtype == BFLOAT16 and max(window.stride) == 1, cache)
+        dx = windows.weighted_sum(dy, taps, window, size, True, None, epilogue)
         if outputs > 1:
             dx = add_up(contiguous(np.moveaxis(dx.reshape(*dx.shape[:-1], count, outputs), -1, 0)))
         return finished(channels_first(dx), rest)

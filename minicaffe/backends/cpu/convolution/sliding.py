@@ -1,7 +1,8 @@
 """The kernel for windows that keep channels apart: weighted sums, their weights' gradient, and maxima.
 
-A step is one register of channels for a group of pixels in a row. It takes the taps of a window's row a run
-at a time, and loads each source of that run once for all the pixels that read it.
+A step is one vector of channels for a group of pixels in a row. It takes the taps of a window's row a run
+at a time, and loads each source of that run once for all the pixels that read it. Weights that are words, as
+in `dot.py`, meet several rows at once.
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from minicaffe.backends.cpu.elementwise.finishing import Finisher
+from minicaffe.backends.cpu.elementwise.finishing import BIAS, SCALE, Finisher
+from minicaffe.backends.cpu.products.dot import passes_for, sum_type
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, types
-from minicaffe.backends.cpu.runtime.emitter import BYTE, INT64, LANES, Emitter, emitted
+from minicaffe.backends.cpu.runtime.emitter import BYTE, INT32, INT64, Emitter, emitted
 from minicaffe.backends.cpu.runtime.simd import at
-from minicaffe.backends.cpu.runtime.tasks import claim
+from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 
 SUM, WEIGHT_GRAD, MAXIMUM = range(3)
 LOWEST = float(np.finfo(np.float32).min)
@@ -33,106 +35,187 @@ class Pattern(NamedTuple):
     def span(self) -> int:
         return (self.group - 1) * self.step + self.run
 
+    @property
+    def entry(self) -> int:
+        """The length of a run in the list that a kernel makes: its sources' addresses, and its first tap."""
+        return -(-(self.span + 1) // 8) * 8
+
+
+class _Group:
+    """Emits the work on one group of pixels. See `_slide` for the arguments."""
+
+    def __init__(self, e: Emitter, mode: int, pattern: Pattern, lanes: int, rows: int) -> None:
+        self.e, self.mode, self.pattern, self.lanes, self.rows = e, mode, pattern, lanes, rows
+        b, (self.x, self.y, self.weights, blank, self.listed) = e.builder, e.parts(1)
+        x_image, y_image, down, across, self.repeats, self.channels, *steps = e.parts(2)
+        self.tap_step, self.x_step, self.y_step, self.x_ahead, self.y_ahead = steps
+        self.dtype = np.dtype(str(e.signature.args[1][2].dtype))  # of the weights
+        self.terms = 1 if self.dtype.kind == "f" else 4 // e.size_of(self.x)  # in a word
+        self.is_raw = mode == MAXIMUM and self.x.type.pointee == BYTE
+        self.kind = ir.VectorType(BYTE if self.is_raw else sum_type(self.dtype), lanes)
+        self.size = self._list(b.gep(self.x, [x_image]), blank, down, across)
+        row, columns = (
+            b.add(y_image, self._at(down, 1)),
+            [self._at(across, 1 + p) for p in range(pattern.group)],
+        )
+        self.exist = [b.icmp_signed(">=", column, INT64(0)) for column in columns]
+        # A pixel past the end of the row is written where the first is, before that one.
+        self.places = [b.add(row, b.select(*pair, columns[0])) for pair in zip(self.exist, columns)]
+
+    def _at(self, table: Any, index: int) -> Any:
+        return self.e.builder.load(self.e.builder.gep(table, [INT64(index)]))
+
+    def _list(self, image: Any, blank: Any, down: Any, across: Any) -> Any:
+        """Write an entry for each run of each row. Gives the list's length."""
+        e, b, span, length = self.e, self.e.builder, self.pattern.span, self.pattern.entry
+        start, outside = (e.splat(b.ptrtoint(pointer, INT64), length) for pointer in (image, blank))
+        with cgutils.for_range(b, b.load(across)) as runs, cgutils.for_range(b, b.load(down)) as rows:
+            line = b.gep(down, [b.mul(b.add(rows.index, INT64(1)), INT64(2))])
+            taps = b.gep(across, [b.mul(b.add(runs.index, INT64(1)), INT64(1 + span))])
+            own = b.gep(
+                self.listed, [b.mul(b.add(b.mul(runs.index, b.load(down)), rows.index), INT64(length))]
+            )
+            offsets = b.add(e.load(b.gep(taps, [INT64(1)]), length), e.splat(self._at(line, 1), length))
+            addresses = b.add(start, b.mul(offsets, e.splat(INT64(e.size_of(image)), length)))
+            e.store(own, b.select(b.icmp_signed(">=", offsets, offsets.type(None)), addresses, outside))
+            b.store(b.add(b.udiv(b.load(line), INT64(self.terms)), b.load(taps)), b.gep(own, [INT64(span)]))
+        return b.mul(b.mul(b.load(across), b.load(down)), INT64(length))
+
+    def _source(self, entry: Any, number: int, c: Any) -> Any:
+        return self.e.builder.gep(self.e.builder.inttoptr(self._at(entry, number), self.x.type), [c])
+
+    def _read(self, start: Any, count: Any) -> Any:
+        values = self.e.load_some(start, count, self.lanes)
+        return values if self.is_raw else self.e.widened(values)
+
+    def _value(self, entry: Any, number: int, c: Any, count: Any) -> Any:
+        """One source; or that of each of the next rows, as words."""
+        e, lanes = self.e, self.lanes
+        starts = [self._source(entry, number + row * self.pattern.entry, c) for row in range(self.rows)]
+        if self.terms == 1:
+            return self._read(starts[0], count)
+        rows = [e.load_some(start, count, lanes) for start in starts]
+        rows += rows[-1:] * (self.terms - len(rows))  # these meet weights of zero
+        order = [row * lanes + lane for lane in range(lanes) for row in range(self.terms)]
+        halves = e.joined(rows[: self.terms // 2]), e.joined(rows[self.terms // 2 :])
+        words = e.builder.shuffle_vector(*halves, ir.Constant(ir.VectorType(INT32, len(order)), order))
+        return e.builder.bitcast(words, ir.VectorType(INT32, lanes))
+
+    def _fetch_next_row(self, in_x: Any, in_y: Any) -> None:
+        e, b = self.e, self.e.builder
+        with b.if_then(b.and_(*(cgutils.is_not_null(b, n) for n in (self.x_ahead, self.size)))):
+            last = b.gep(self.listed, [b.sub(self.size, INT64(self.pattern.entry))])
+            for line in range(0, self.lanes, 64 // e.size_of(self.x)):
+                x_ahead, y_ahead = (
+                    b.add(b.add(*pair), INT64(line)) for pair in ((in_x, self.x_ahead), (in_y, self.y_ahead))
+                )
+                for place in self.places:
+                    e.prefetch(b.gep(self.y, [b.add(place, y_ahead)]), self.mode != WEIGHT_GRAD)
+                for number in range(self.pattern.group * self.pattern.step):
+                    e.prefetch(self._source(last, number, x_ahead))
+
+    def _run(self, entry: Any, slots: list[Any], c: Any, in_x: Any, count: Any) -> None:
+        """`slots` hold each pixel's result so far, or for the gradient its diff."""
+        e, b, pattern = self.e, self.e.builder, self.pattern
+        start = b.gep(self.weights, [b.add(self._at(entry, pattern.span), c)])
+        taps = [b.gep(start, [b.mul(self.tap_step, INT64(r))]) for r in range(pattern.run)]
+        weights = [] if self.mode == MAXIMUM else [e.load_some(tap, count, self.lanes) for tap in taps]
+        for number in range(pattern.span):
+            value = self._value(entry, number, in_x, count)
+            for p, slot in enumerate(slots):
+                if not 0 <= (r := number - p * pattern.step) < pattern.run:
+                    continue
+                if self.mode == SUM:
+                    for dot in passes_for(self.dtype):
+                        b.store(dot(e, b.load(slot), value, weights[r]), slot)
+                elif self.mode == MAXIMUM:
+                    compare = b.icmp_unsigned if self.is_raw else b.fcmp_ordered
+                    b.store(b.select(compare(">", value, b.load(slot)), value, b.load(slot)), slot)
+                else:
+                    more = e.math("fmuladd", b.load(slot), value, weights[r])
+                    weights[r] = b.select(e.splat(self.exist[p], self.lanes), more, weights[r])
+        if self.mode == WEIGHT_GRAD:
+            e.store_some(list(zip(taps, weights)), count)
+
+    def emit(self) -> None:
+        with cgutils.for_range(self.e.builder, self.repeats) as loop:
+            self.e.for_vectors(self.channels, self.lanes, functools.partial(self._vector, loop.index))
+
+    def _vector(self, repeat: Any, c: Any, count: Any) -> None:
+        e, b = self.e, self.e.builder
+        in_x, in_y = (b.add(b.mul(repeat, step), c) for step in (self.x_step, self.y_step))
+        pointers = [b.gep(b.gep(self.y, [in_y]), [place]) for place in self.places]
+        if self.mode == SUM:
+            finisher = Finisher(e, 3, ~(SCALE | BIAS), in_y)
+            firsts = [finisher.start(self.kind, c, count)] * len(pointers)
+        elif self.mode == MAXIMUM:
+            firsts = [self.kind(None if self.is_raw else [LOWEST] * self.lanes)] * len(pointers)
+        else:
+            firsts = [self._read(pointer, count) for pointer in pointers]
+        slots = [cgutils.alloca_once_value(b, first) for first in firsts]
+        self._fetch_next_row(in_x, in_y)
+        with cgutils.for_range_slice(b, INT64(0), self.size, INT64(self.rows * self.pattern.entry)) as (
+            index,
+            _,
+        ):
+            self._run(b.gep(self.listed, [index]), slots, c, in_x, count)
+        values = [b.load(slot) for slot in reversed(slots)]
+        if self.mode == SUM:
+            finisher.store(b.gep(self.y, [in_y]), self.places[::-1], values, c, count)
+        elif self.mode == MAXIMUM:
+            e.store_some(
+                list(zip(pointers[::-1], [e.narrowed(v, self.y.type.pointee) for v in values])), count
+            )
+
 
 @intrinsic(prefer_literal=True)
-def _slide(_: Any, mode: Any, group: Any, run: Any, step: Any, arrays: Any, way: Any, finish: Any) -> Any:
-    """All the channels of one group of pixels.
+def _slide(_: Any, form: Any, arrays: Any, way: Any, finish: Any) -> Any:
+    """All the channels of one group of pixels, and of the next groups that only repeat it further along.
 
-    arrays: (x, y, weights, a pixel that stands for those outside x). A gradient reads y and adds to weights.
+    form:   the constants that `slider` takes
+    arrays: (x, y, weights, a row of pixels for those outside x, room for a list of the window's runs)
+            A gradient reads y and adds to weights.
     way:    (where the image starts in x and in y, its row's and its group's entries in the tables of taps,
-            the channels, the step from one tap's weights to the next's, how far ahead to fetch x and y)
+            the groups, the channels, the step between taps' weights, the steps in x and in y
+            from one group to the next, how far ahead to fetch x and y)
     """
-    pattern, job = Pattern(*(n.literal_value for n in (group, run, step))), mode.literal_value
 
     def emit(e: Emitter) -> None:
-        b, (x, y, weights, blank) = e.builder, e.parts(4)
-        x_image, y_image, down, across, channels, tap_step, x_ahead, y_ahead = e.parts(5)
-        is_raw = job == MAXIMUM and x.type.pointee == BYTE
-        lanes = 2 * LANES if is_raw else LANES // 2
-        kind = ir.VectorType(BYTE if is_raw else weights.type.pointee, lanes)
+        mode, lanes, rows, *pattern = map(int, form.literal_value.split())
+        _Group(e, mode, Pattern(*pattern), lanes, rows).emit()
 
-        def entry(table: Any, index: int) -> Any:
-            return b.load(b.gep(table, [INT64(index)]))
-
-        def is_there(offset: Any) -> Any:
-            return b.icmp_signed(">=", offset, INT64(0))
-
-        row = b.add(y_image, entry(down, 1))
-        columns = [entry(across, 1 + p) for p in range(pattern.group)]
-        # A pixel past the end of the row is written where the first is, before that one.
-        places = [b.add(row, b.select(is_there(column), column, columns[0])) for column in columns]
-
-        def vectors(c: Any, count: Any) -> None:
-            def read(start: Any) -> Any:
-                values = e.load_some(start, count, lanes)
-                return values if is_raw else e.widened(values)
-
-            first = ir.Constant(kind, [LOWEST] * lanes if job == MAXIMUM and not is_raw else None)
-            targets = [b.add(place, c) for place in places]
-            slots = [
-                cgutils.alloca_once_value(b, read(b.gep(y, [target])) if job == WEIGHT_GRAD else first)
-                for target in targets
-            ]
-            for target in targets:
-                e.prefetch(b.gep(y, [b.add(target, y_ahead)]), to_write=job != WEIGHT_GRAD)
-            own_x, own_blank = b.gep(x, [b.add(x_image, c)]), b.gep(blank, [c])
-            ahead = b.gep(
-                own_x,
-                [b.add(x_ahead, b.load(b.gep(down, [b.add(b.shl(entry(down, 0), INT64(1)), INT64(1))])))],
-            )
-            for s in range(pattern.group * pattern.step):
-                e.prefetch(b.gep(ahead, [entry(across, 2 + pattern.span + s)]))
-            with cgutils.for_range(b, entry(down, 0)) as rows, cgutils.for_range(b, entry(across, 0)) as runs:
-                line = b.gep(down, [b.mul(b.add(rows.index, INT64(1)), INT64(2))])
-                taps = b.gep(across, [b.mul(b.add(runs.index, INT64(1)), INT64(1 + pattern.span))])
-                start = b.add(b.add(entry(line, 0), entry(taps, 0)), c)
-                own = [b.gep(weights, [b.add(start, b.mul(tap_step, INT64(r)))]) for r in range(pattern.run)]
-                factors = [] if job == MAXIMUM else list(map(read, own))
-                for s in range(pattern.span):
-                    offset = b.add(entry(line, 1), entry(taps, 1 + s))
-                    value = read(b.select(is_there(offset), b.gep(own_x, [offset]), own_blank))
-                    for p, slot in enumerate(slots):
-                        if 0 <= (r := s - p * pattern.step) < pattern.run:
-                            held = b.load(slot)
-                            if job == SUM:
-                                b.store(e.math("fmuladd", factors[r], value, held), slot)
-                            elif job == MAXIMUM:
-                                compare = b.icmp_unsigned if is_raw else b.fcmp_ordered
-                                b.store(b.select(compare(">", value, held), value, held), slot)
-                            else:
-                                more = e.math("fmuladd", held, value, factors[r])
-                                factors[r] = b.select(e.splat(is_there(columns[p]), lanes), more, factors[r])
-                if job == WEIGHT_GRAD:
-                    e.store_some(list(zip(own, factors)), count)
-            values = [b.load(slot) for slot in reversed(slots)]
-            if job == SUM:
-                Finisher(e, 6).store(y, targets[::-1], values, c, count)
-            elif job == MAXIMUM:
-                starts = [b.gep(y, [target]) for target in reversed(targets)]
-                e.store_some(
-                    [(start, e.narrowed(v, y.type.pointee)) for start, v in zip(starts, values)], count
-                )
-
-        e.for_vectors(channels, lanes, vectors)
-
-    return emitted(types.void, (mode, group, run, step, arrays, way, finish), emit)
+    return emitted(types.void, (form, arrays, way, finish), emit)
 
 
 @functools.cache
-def slider(mode: int, group: int, run: int, step: int) -> Any:
+def slider(mode: int, lanes: int, rows: int, pattern: Pattern) -> Any:
+    """It takes so many `lanes` of channels at a time, and so many `rows` of the window."""
+    form = " ".join(map(str, (mode, lanes, rows, *pattern)))  # Numba keeps a string constant, but not a tuple
+
     def slide(
-        queue: int, x: Any, y: Any, weights: Any, blank: Any, ys: Any, xs: Any, sizes: Any, finish: Any
+        queue: int,
+        x: Any,
+        y: Any,
+        weights: Any,
+        blank: Any,
+        ys: Any,
+        xs: Any,
+        repeats: Any,
+        sizes: Any,
+        finish: Any,
     ) -> None:
         """For the gradient, each task has `room` of its own in `weights`."""
-        rows, each, x_size, y_size, room = sizes[:5]
+        count, each, x_size, y_size, room = sizes[:5]
         for task in claim(queue):
             own = at(weights, task * room)
+            arrays = x, y, own, blank, workspace(queue, xs)
             for c in range(room):
                 own[c] = 0
-            for row in range(task * each, min(rows, (task + 1) * each)):
+            for row in range(task * each, min(count, (task + 1) * each)):
                 image, down = row // len(ys), at(ys, row % len(ys) * ys.shape[1] * 2)
                 for block in range(len(xs)):
-                    way = image * x_size, image * y_size, down, at(xs, block * xs.shape[1] * xs.shape[2])
-                    _slide(mode, group, run, step, (x, y, own, blank), way + sizes[5:], finish)
+                    across = at(xs, block * xs.shape[1] * xs.shape[2])
+                    way = image * x_size, image * y_size, down, across, repeats[block]
+                    _slide(form, arrays, way + sizes[5:], finish)
 
     return kernel(slide)

@@ -10,8 +10,8 @@ from llvmlite import ir
 from numpy.polynomial import polynomial
 
 from minicaffe.backends.cpu.elementwise.finishing import ADD, BIAS, RECTIFY, Finisher
-from minicaffe.backends.cpu.runtime.compiler import cgutils, compact, intrinsic, types
-from minicaffe.backends.cpu.runtime.emitter import INT64, Emitter, emitted
+from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, types
+from minicaffe.backends.cpu.runtime.emitter import INT64, Emitter, emitted, float_element
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
 LINE = 16  # channels transformed at once, and so the fewest that an image may have
@@ -71,18 +71,38 @@ def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any
     return results
 
 
-@compact
-def locate(places: Any, tile: int, geometry: Any, outside: int) -> None:
-    """Write where each pixel of a tile starts in the image. Those past its edge are at `outside`."""
-    height, width, _, pitch, pad_y, pad_x, down, across, side, m, flip = geometry
-    n, place = divmod(tile, down * across)
-    top, left = place // across * m - pad_y, place % across * m - pad_x
-    for i in range(side):
-        y = top + side - 1 - i if flip else top + i
-        for j in range(side):
-            x = left + side - 1 - j if flip else left + j
-            inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-            places[i * side + j] = ((n * height + y) * width + x) * pitch if inside else outside
+@intrinsic(prefer_literal=True)
+def locate(_: Any, places: Any, side: Any, corner: Any, geometry: Any, outside: Any) -> Any:
+    """Write where each pixel of a tile starts in the image. Those past its edge are at `outside`.
+
+    corner: the tile's image, first row and first column. A row is written as eight places.
+    """
+
+    def emit(e: Emitter) -> None:
+        b, count, (image, top, left) = e.builder, side.literal_value, e.parts(2)
+        height, width, _, pitch, *_, flip = e.parts(3)
+        flips, kind = cgutils.is_not_null(b, flip), ir.VectorType(INT64, 8)
+        up, down = ir.Constant(kind, list(range(8))), ir.Constant(kind, [count - 1 - j for j in range(8)])
+        columns = b.add(e.splat(left, 8), b.select(flips, down, up))
+        offsets, is_within = (
+            b.mul(columns, e.splat(pitch, 8)),
+            b.icmp_unsigned("<", columns, e.splat(width, 8)),
+        )
+        for i in range(count):
+            y = b.add(top, b.select(flips, INT64(count - 1 - i), INT64(i)))
+            start = e.splat(b.mul(b.add(b.mul(image, height), y), b.mul(width, pitch)), 8)
+            is_inside = b.and_(is_within, e.splat(b.icmp_unsigned("<", y, height), 8))
+            e.store(
+                e.pointer(0, INT64(i * count)),
+                b.select(is_inside, b.add(start, offsets), e.splat(e.integer(4), 8)),
+            )
+
+    return emitted(types.void, (places, side, corner, geometry, outside), emit)
+
+
+def side_of(role: int, m: int, r: int) -> int:
+    """Of a tile in the image."""
+    return int(matrix_for(role, m, r).shape[role not in TO_IMAGE])
 
 
 @intrinsic(prefer_literal=True)
@@ -98,7 +118,7 @@ def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finis
         b, matrix, to_image = e.builder, matrix_for(role, m.literal_value, r.literal_value), role in TO_IMAGE
         rows, columns = matrix.shape
         (image, places, channels, pitch, outside), (first, step, tile_step) = e.parts(3), e.parts(4)
-        half_done = cgutils.alloca_once(b, ir.VectorType(first.type.pointee, LINE), size=rows * columns)
+        half_done = cgutils.alloca_once(b, ir.VectorType(float_element(first), LINE), size=rows * columns)
 
         def index(i: Any, width: int, j: Any) -> Any:
             return b.add(b.mul(i, INT64(width)), j)

@@ -26,6 +26,7 @@ from minicaffe.backends.epilogue import BFLOAT16, BYTES, NOTHING, Epilogue, floa
 from minicaffe.backends.ops import Shape, Window
 
 GROUP = 7  # pixels at a time, which divides the usual sides of images
+CACHED_BYTES = 1 << 20  # of an image and its result, beyond which the next row is fetched ahead
 MISSING = -(1 << 40)  # still negative when any offset is added
 _LOWEST_STORED = {BYTES: 0, BFLOAT16: 0xFF80}
 
@@ -41,24 +42,29 @@ def _pattern(window: Window, width: int, back: bool) -> Pattern:
 
 
 @functools.lru_cache(maxsize=1024)
-def _taps(axis: Shape, back: bool, pattern: Pattern, units: Shape, keeps_all: bool) -> np.ndarray:
+def _taps(axis: Shape, back: bool, pattern: Pattern, units: Shape, in_sets_of: int = 0) -> np.ndarray:
     """For each group of results: [number of runs, positions...], then [first tap, sources...] for each run.
 
     `axis` is the sizes of the result and the source, and then the window's. Positions, taps and sources are
-    times their `units`, or MISSING. Unless it `keeps_all`, runs with no source are left out. With `back`,
-    results are the window's inputs and sources its outputs, and a run's taps count down.
+    times their `units`, or MISSING. Runs with no source are left out, unless they must come `in_sets_of`
+    some number. With `back`, results are the window's inputs and sources its outputs, and a run's taps count
+    down.
     """
     (size, source, kernel, stride, pad, dilation), (group, run, step) = axis, pattern
     apart = stride if back else 1  # positions this far apart meet the same taps
-    starts = np.sort([i for first in range(min(apart, size)) for i in range(first, size, apart * group)])
+    starts = np.concatenate([np.arange(first, size, apart * group) for first in range(min(apart, size))])
     positions = starts[:, None] + apart * np.arange(group)
     pixel = np.minimum(np.arange(pattern.span) // step, group - 1)  # one that reads each source
     within = np.arange(pattern.span) - pixel * step
-    taps = np.arange(0, kernel, run)[:, None] + (run - 1 - within if back else within)
+    taps = np.arange(0, kernel + -kernel % max(in_sets_of, 1), run)[:, None] + (
+        run - 1 - within if back else within
+    )
     reach, readers = taps * dilation - pad, positions[:, None, pixel]
     sources, rest = np.divmod(readers - reach, stride) if back else (readers * stride + reach, 0)
-    is_inside = (sources >= 0) & (sources < source) & (rest == 0) & ((readers < size) | (run > 1))
-    used = is_inside.any(axis=2) | keeps_all
+    is_inside = (
+        (sources >= 0) & (sources < source) & (rest == 0) & ((readers < size) | (run > 1)) & (taps < kernel)
+    )
+    used = is_inside.any(axis=2) | bool(in_sets_of)
     order = np.argsort(~used, axis=1, kind="stable")[:, : max(used.sum(axis=1).max(), 1), None]
     table = np.zeros((len(starts), 1 + order.shape[1], 1 + pattern.span), np.int64)
     table[:, 0, 0], table[:, 0, 1 : 1 + group] = (
@@ -70,12 +76,41 @@ def _taps(axis: Shape, back: bool, pattern: Pattern, units: Shape, keeps_all: bo
     return table
 
 
+@functools.lru_cache(maxsize=1024)
+def _groups(
+    axis: Shape, back: bool, pattern: Pattern, units: Shape, in_sets_of: int
+) -> tuple[np.ndarray, np.ndarray, Shape]:
+    """The table of taps, less each group that is the one before it moved along. Then how many groups each
+    entry stands for, and how far they move in the source and in the result."""
+    table, stride = _taps(axis, back, pattern, units, in_sets_of), axis[3]
+    steps = (
+        pattern.group * units[2] * (1 if back else stride),
+        pattern.group * units[0] * (stride if back else 1),
+    )
+    move = np.zeros_like(table[0])
+    move[1:, 1:], move[0, 1 : 1 + pattern.group] = steps
+    repeats = (table[1:] == np.where(table[:-1] == MISSING, MISSING, table[:-1] + move)).all(axis=(1, 2))
+    firsts = np.flatnonzero(np.append(True, ~repeats))
+    padded = table[np.append(firsts, [0] * 4)]  # kernels read past the end, in whole vectors
+    return padded[: len(firsts)], np.diff(firsts, append=len(table)), steps
+
+
 def _axes(x: np.ndarray, y: np.ndarray, window: Window) -> list[Shape]:
     return list(zip(y.shape[1:3], x.shape[1:3], *window))
 
 
 def _rows_per_task(y: np.ndarray, ys: np.ndarray) -> int:
     return threads.rows_per_task(len(y) * y.shape[1], y[0, 0].size * (ys.shape[1] - 1))
+
+
+def _lanes(mode: int, pattern: Pattern, channels: int, dtype: np.dtype[Any]) -> int:
+    """Two registers of channels at a time, if there are enough of both."""
+    if mode == sliding.MAXIMUM and dtype == BYTES:
+        return 2 * LANES
+    has_registers = pattern.group == 1 or (LANES == 32 and pattern.run <= 5)
+    if channels <= LANES // 4:
+        return LANES // 4
+    return LANES if has_registers and channels > LANES // 2 else LANES // 2
 
 
 def _slide(
@@ -90,10 +125,14 @@ def _slide(
 ) -> np.ndarray:
     """Gives the weights; for the gradient, each task's sums."""
     (down, across), channels, pitch = _axes(x, y, window), x.shape[-1], pitch_of(y)
-    pattern, keeps_all = _pattern(window, y.shape[2], back), mode == sliding.SUM and outside != 0
+    pattern, height = _pattern(window, y.shape[2], back), window.kernel[0]
+    has_words = weights is not None and weights.dtype.kind != "f"
+    together = min(4 // x.itemsize, max(height, 2)) if has_words else 1  # rows
     line, y_line = x.shape[2] * channels, y.shape[2] * pitch
-    ys = _taps(down, back, Pattern(), (y_line, window.kernel[1] * channels, line), keeps_all)
-    xs = _taps(across, back, pattern, (pitch, channels, channels), keeps_all)
+    ys = _taps(down, back, Pattern(), (y_line, window.kernel[1] * channels, line), together * has_words)
+    xs, repeats, moves = _groups(
+        across, back, pattern, (pitch, channels, channels), int(has_words and outside != 0)
+    )
     rows, each, room, dtype = len(y) * y.shape[1], _rows_per_task(y, ys), 0, float_type(x.dtype)
     if mode == sliding.WEIGHT_GRAD:
         each = min(each, -(-2 * terms_per_part(rows * y.shape[2]) // y.shape[2]))
@@ -101,10 +140,14 @@ def _slide(
         room = weights[0].size
     elif weights is None:
         weights = constant(0, 0, dtype)
-    steps = channels, -channels if back else channels, line * (1 if back else window.stride[0]), y_line
+    ahead = line * (1 if back else window.stride[0]) * (x.nbytes + y.nbytes > CACHED_BYTES)
+    steps = channels, -channels if back else channels, *moves, ahead, y_line
     sizes = (rows, each, x.shape[1] * line, y.shape[1] * y_line, room, *steps)
-    arrays = head(x), head(y), head(weights), constant(outside, channels, x.dtype)
-    threads.run(sliding.slider(mode, *pattern), -(-rows // each), *arrays, ys, xs, sizes, finish)
+    reach = int(repeats.max()) * moves[0] + channels
+    arrays = head(x), head(y), head(weights), constant(outside, 1 << reach.bit_length(), x.dtype)
+    slide = sliding.slider(mode, _lanes(mode, pattern, channels, x.dtype), together, pattern)
+    listed = ys.shape[1] * xs.shape[1] * pattern.entry
+    threads.run(slide, -(-rows // each), *arrays, ys, xs, repeats, sizes, finish, room=listed)
     return weights
 
 
@@ -118,7 +161,10 @@ def weighted_sum(
     epilogue: Epilogue = NOTHING,
     scaling: Scaling | None = None,
 ) -> np.ndarray:
-    """Depthwise convolution with kernel... x C `weights`, or with `back`, its gradient."""
+    """Depthwise convolution with kernel... x C `weights`, or with `back`, its gradient.
+
+    The weights may be words of the kernel's rows, and must be if `x` is bytes.
+    """
     y = finishing.result((len(x), *size, x.shape[-1]), x.dtype, epilogue)
     if y.size:
         outside = epilogue.input_grid.zero_point if epilogue.input_grid else 0
@@ -181,7 +227,7 @@ def max_pool(
     if winners is None:
         winners = memory.empty(y.shape, x.dtype)
     if y.size:
-        ys, xs = (_taps(axis, back, Pattern(), (1, 1, 1), False) for axis in _axes(x, y, window))
+        ys, xs = (_taps(axis, back, Pattern(), (1, 1, 1)) for axis in _axes(x, y, window))
         rows, each = len(y) * size[0], _rows_per_task(y, ys)
         sizes = (rows, each, *x.shape[1:3], *size, x.shape[3], window.kernel[1])
         threads.run(_max_pool, -(-rows // each), head(x), head(y), head(winners), back, ys, xs, sizes)

@@ -4,6 +4,9 @@ An m x m tile of output takes (m + r - 1) ** 2 multiplications for each pair of 
     y = A' [(G w G') * (B' x B)] A
 The element-wise product, summed over channels, is one matrix product for each of its positions ("planes").
 Images are channels-last. Weights are groups x r x r x inputs x outputs, in any memory order.
+
+Only F(2 x 2, 3 x 3) may multiply in bfloat16: its error is about twice the direct product's, and that of
+larger tiles ten times or more. Those read and write bfloat16 images, but multiply in float32.
 """
 
 from __future__ import annotations
@@ -21,12 +24,11 @@ from minicaffe.backends.cpu.convolution.toom_cook import (
     LINE,
     OUTPUT,
     OUTPUT_GRAD,
-    TO_IMAGE,
     WEIGHT_GRAD,
     WEIGHTS,
-    matrix_for,
 )
 from minicaffe.backends.cpu.convolution.winograd_kernels import (
+    MOST_CACHED,
     MOST_TILES,
     convolve,
     correlate,
@@ -34,15 +36,17 @@ from minicaffe.backends.cpu.convolution.winograd_kernels import (
     transform_address,
 )
 from minicaffe.backends.cpu.elementwise import finishing
-from minicaffe.backends.cpu.elementwise.finishing import Finish, finish_for
+from minicaffe.backends.cpu.elementwise.finishing import Finish, constant, finish_for
 from minicaffe.backends.cpu.elementwise.pointwise import add_up
+from minicaffe.backends.cpu.products.dot import PAIRS
 from minicaffe.backends.cpu.products.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
 from minicaffe.backends.cpu.products.tile import ROWS
+from minicaffe.backends.cpu.products.words import as_words
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.strided import contiguous, head, pitch_of, zeros
-from minicaffe.backends.epilogue import NOTHING, Epilogue, float_type
+from minicaffe.backends.epilogue import BFLOAT16, NOTHING, Epilogue, float_type
 from minicaffe.backends.ops import Cache, Shape
 
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
@@ -68,10 +72,9 @@ class _Tiling(NamedTuple):
     def planes(self) -> int:
         return (self.m + self.r - 1) ** 2
 
-    def geometry(self, role: int, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
+    def geometry(self, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
         """What `locate` needs."""
-        side = matrix_for(role, self.m, self.r).shape[role not in TO_IMAGE]
-        return (*image.shape[1:], pitch_of(image), *pad, *self.grid, side, self.m, int(flip))
+        return (*image.shape[1:], pitch_of(image), *pad, *self.grid, int(flip))
 
     def convolve(
         self,
@@ -86,14 +89,24 @@ class _Tiling(NamedTuple):
         """From `x` to `y` in one kernel, with `each` tiles to a task."""
         count, pads = len(x) * self.grid[0] * self.grid[1], (pad, (0, 0))[:: 1 if roles[0] == INPUT else -1]
         source, target, weights = head(x), head(y), head(u.view)
-        x_is, y_is = map(self.geometry, roles, (x, y), pads)
-        to_planes = transform_address(roles[0], self.m, self.r, source, weights, x_is)
-        to_image = transform_address(roles[1], self.m, self.r, target, weights, y_is, finish)
+        x_is, y_is = map(self.geometry, (x, y), pads)
+        kinds = constant(0, 1, stored := _stored(u)), constant(0, 1, float_type(stored))
+        to_planes = transform_address(roles[0], self.m, self.r, source, kinds[0], x_is)
+        to_image = transform_address(roles[1], self.m, self.r, target, kinds[1], y_is, finish)
         steps = (step // u.view.itemsize for step in u.view.strides[:3])
-        sizes = to_planes, to_image, self.planes, count, each, self.groups, *steps
+        sizes = (
+            to_planes,
+            to_image,
+            weights.itemsize // stored.itemsize,
+            self.planes,
+            count,
+            each,
+            self.groups,
+            *steps,
+        )
         room = (each * self.planes + 2) * (x.shape[-1] + y.shape[-1] + 2 * LINE)
         threads.run(
-            convolve, -(-count // each), source, target, weights, x_is, y_is, sizes, finish, room=room
+            convolve, -(-count // each), source, target, weights, kinds, x_is, y_is, sizes, finish, room=room
         )
 
     def chunks(self, images: int, channels: int) -> Iterator[range]:
@@ -104,9 +117,9 @@ class _Tiling(NamedTuple):
 
     def buffer(self, count: int, channels: int, dtype: np.dtype[Any], gap: int = 0) -> np.ndarray:
         """groups x planes x tiles x channels. Spare lines spread tiles, and planes, over the cache."""
-        dtype = float_type(dtype)
-        step, item = channels + gap, dtype.itemsize
-        store = memory.empty((count, self.planes * step + LINE), dtype)
+        item = dtype.itemsize
+        step, line = channels + gap * max(4 // item, 1), LINE * max(4 // item, 1)
+        store = memory.empty((count, self.planes * step + line), dtype)
         shape = (self.groups, self.planes, count, channels // self.groups)
         return np.ndarray(shape, dtype, store.data, 0, (shape[3] * item, step * item, store.strides[0], item))
 
@@ -119,27 +132,47 @@ class _Tiling(NamedTuple):
         pad: Shape = (0, 0),
         flip: bool = False,
         finish: Finish = (),
+        dtype: np.dtype[Any] | None = None,
     ) -> np.ndarray:
-        """Move `tiles` between the contiguous `image` and `planes`, which are given back."""
+        """Move `tiles` between the contiguous `image` and `planes`, or new ones of `dtype`. Gives those."""
         count, channels, pixels = len(tiles), image.shape[-1], head(image)
         if planes is None:
-            planes = self.buffer(count, channels, image.dtype, LINE * (channels >= 256))
+            planes = self.buffer(count, channels, dtype or float_type(image.dtype), LINE * (channels >= 256))
         each = threads.rows_per_task(count, self.planes * channels)
         steps = (planes.strides[2] // planes.itemsize, planes.strides[1] // planes.itemsize)
-        arguments = pixels, head(planes), self.geometry(role, image, pad, flip)
+        arguments = pixels, head(planes), self.geometry(image, pad, flip)
         sizes = transform_address(role, self.m, self.r, *arguments, finish), tiles.start, count, each, *steps
         threads.run(stage, -(-count // each), *arguments, sizes, finish, room=channels)
         return planes
 
 
-def _transformed(w: np.ndarray, m: int, flip: bool, cache: Cache | None, name: str) -> Panels:
-    def transform() -> Panels:
-        groups, r, _, inputs, _ = w.shape
-        panels = pack(Matrices(w, 1, 3), meets_zeros=False).view.reshape(-1, r, r, inputs * LANES)
-        u = _Tiling(m, r, 1).transform(WEIGHTS, panels, range(len(panels)), flip=flip)[0]
-        return Panels(u.reshape(len(u), groups, -1, inputs, LANES).swapaxes(0, 1))
+def multiplies_in_bfloat16(m: int, inputs: int, outputs: int) -> bool:
+    """If the image is stored so. The channels are those of a group, and must make whole words."""
+    return m == 2 and inputs % 2 == outputs % 2 == 0
 
-    return cached(cache, (name, m), transform)
+
+def _factor_type(x: np.ndarray, m: int, inputs: int, outputs: int) -> np.dtype[Any]:
+    return x.dtype if multiplies_in_bfloat16(m, inputs, outputs) else float_type(x.dtype)
+
+
+def _stored(u: Panels) -> np.dtype[Any]:
+    return BFLOAT16 if u.view.dtype == PAIRS else u.view.dtype
+
+
+def _transformed(w: np.ndarray, x: np.ndarray, m: int, flip: bool, cache: Cache | None, name: str) -> Panels:
+    """The weights, as they multiply the tiles of `x`."""
+    dtype = _factor_type(x, m, *w.shape[-2:])
+
+    def transform() -> Panels:
+        words = as_words(w, -2) if dtype == BFLOAT16 else w
+        groups, r, _, depth, _ = words.shape
+        panels = (
+            pack(Matrices(words, 1, 3), meets_zeros=False).view.reshape(-1, r, r, depth * LANES).view(dtype)
+        )
+        u = _Tiling(m, r, 1).transform(WEIGHTS, panels, range(len(panels)), flip=flip, dtype=dtype)[0]
+        return Panels(u.view(words.dtype).reshape(len(u), groups, -1, depth, LANES).swapaxes(0, 1))
+
+    return cached(cache, (name, m, dtype), transform)
 
 
 def _fits_one_kernel(u: Panels) -> bool:
@@ -158,7 +191,7 @@ def forward(
     flip: bool = False,
 ) -> np.ndarray:
     """With `flip` the kernel is turned half round, as the gradient for the input needs."""
-    outputs, u = len(w) * w.shape[-1], _transformed(w, m, flip, cache, "flipped" if flip else "forward")
+    outputs, u = len(w) * w.shape[-1], _transformed(w, x, m, flip, cache, "flipped" if flip else "forward")
     x, y = contiguous(x), finishing.result((len(x), *size, outputs), x.dtype, epilogue)
     finish = finish_for(epilogue, y, outputs, bias)
     tiling = _Tiling.of(size, m, w.shape[1], len(w))
@@ -170,8 +203,8 @@ def forward(
         return y
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
         left, products = (
-            tiling.transform(INPUT, x, tiles, pad=pad),
-            tiling.buffer(len(tiles), outputs, x.dtype),
+            tiling.transform(INPUT, x, tiles, pad=pad, dtype=_stored(u)).view(u.view.dtype),
+            tiling.buffer(len(tiles), outputs, w.dtype),
         )
         multiply(Matrices(left, 2), u, Matrices(products, 2), has_zeros=False)
         tiling.transform(OUTPUT, y, tiles, products, finish=finish)
@@ -195,7 +228,7 @@ def input_grad(
     tiling = _Tiling.of(dy.shape[1:3], m, r, len(w))
     tiles = math.prod(tiling.grid)
     if overlaps(dy.shape[:3], size, m):
-        u = _transformed(w, m, False, cache, "transposed")
+        u = _transformed(w, dy, m, False, cache, "transposed")
         if _fits_one_kernel(u):
             dx = zeros((len(dy), *size, len(w) * w.shape[-1]), w.dtype)
             tiling.convolve((OUTPUT_GRAD, INPUT_GRAD), dy, u, dx, pad, MOST_TILES // tiles * tiles, ())
@@ -205,7 +238,7 @@ def input_grad(
 
 def sums_in_cache(inputs: int, outputs: int) -> bool:
     """Whether a core can keep a group's transformed weight gradient while the tiles go by."""
-    return min(inputs, outputs) >= LINE and inputs * outputs <= 128 * LANES
+    return min(inputs, outputs) >= LINE and inputs * outputs <= MOST_CACHED
 
 
 def _small_weight_grad(x: np.ndarray, dy: np.ndarray, pad: Shape, tiling: _Tiling) -> np.ndarray:
@@ -220,11 +253,11 @@ def _small_weight_grad(x: np.ndarray, dy: np.ndarray, pad: Shape, tiling: _Tilin
     # Where whole parts would leave threads idle, the planes are shared out too. That changes no bit.
     is_small = 4 * count * tiling.planes * (x.shape[-1] + dy.shape[-1]) <= MOST_STAGED
     if is_small and 4 * tasks < 3 * -(-tasks // thread_count()) * thread_count() and thread_count() > 2:
-        left, right = (tiling.buffer(count, image.shape[-1], x.dtype) for image in (x, dy))
+        left, right = (tiling.buffer(count, image.shape[-1], parts.dtype) for image in (x, dy))
         tiling.transform(INPUT, x, range(count), left, pad)
         tiling.transform(OUTPUT_GRAD, dy, range(count), right)
         tasks, span, staged = tasks * tiling.planes, 1, (head(left), head(right))
-    x_is, dy_is = tiling.geometry(INPUT, x, pad), tiling.geometry(OUTPUT_GRAD, dy)
+    x_is, dy_is = tiling.geometry(x, pad), tiling.geometry(dy)
     of_x = transform_address(INPUT, m, r, head(x), head(parts), x_is)
     of_dy = transform_address(OUTPUT_GRAD, m, r, head(dy), head(parts), dy_is)
     sizes = of_x, of_dy, tiling.planes, span, count, each, groups
@@ -243,9 +276,13 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, r: int, pad: Shape, m: int, group
     tiling, kernels = _Tiling.of(dy.shape[1:3], m, r, groups), _Tiling(m, r, groups)
     if m == CACHED_TILE and sums_in_cache(inputs, outputs // groups):
         return _small_weight_grad(x, dy, pad, tiling)
-    du = kernels.buffer(inputs, outputs, x.dtype)
+    du, dtype = (
+        kernels.buffer(inputs, outputs, float_type(x.dtype)),
+        _factor_type(x, m, inputs, outputs // groups),
+    )
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
-        left, right = tiling.transform(INPUT, x, tiles, pad=pad), tiling.transform(OUTPUT_GRAD, dy, tiles)
+        left = tiling.transform(INPUT, x, tiles, pad=pad, dtype=dtype)
+        right = tiling.transform(OUTPUT_GRAD, dy, tiles, dtype=dtype)
         multiply(
             Matrices(left.swapaxes(2, 3), 2),
             Matrices(right, 2),

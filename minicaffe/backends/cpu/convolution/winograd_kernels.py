@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu.convolution.toom_cook import LINE, locate, transform
+from minicaffe.backends.cpu.convolution.toom_cook import LINE, locate, side_of, transform
 from minicaffe.backends.cpu.elementwise.finishing import Finish
 from minicaffe.backends.cpu.products.gemm import UNCUT_DEPTH
-from minicaffe.backends.cpu.products.tile import ROWS, tile
+from minicaffe.backends.cpu.products.tile import ROWS, tiles
 from minicaffe.backends.cpu.runtime.compiler import kernel
 from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.indirect import call_kernel, own_address
@@ -23,10 +23,15 @@ from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.ops import Shape
 
 MOST_TILES = 4 * ROWS  # at a time, in a task that does all three stages
+TILE_TABLE = MOST_TILES + ROWS
+MOST_CACHED = 128 * LANES  # pairs of an input and an output, whose transformed gradient a core can keep
+INPUT_TABLE = MOST_CACHED // LINE + ROWS
 
 
 @functools.cache
 def _transformer(role: int, m: int, r: int) -> Any:
+    side = side_of(role, m, r)
+
     def transform_tiles(image: Any, planes: Any, geometry: Any, source: Any, target: Any, finish: Any) -> Any:
         """source: (the first channel, how many, the place for pixels outside, the first tile, how many)
         target: (where the first tile's planes start, the step to the next plane, the step to the next tile)
@@ -34,8 +39,13 @@ def _transformer(role: int, m: int, r: int) -> Any:
         (channel, channels, outside, first, count), (start, step, tile_step) = source, target
         places = table(64)
         pixels = at(image, channel), places, channels, geometry[3], outside - channel
+        pad_y, pad_x, down, across = geometry[4:8]
+        (n, row), column = divmod(first // across, down), first % across
         for t in range(count):
-            locate(places, first + t, geometry, pixels[4])
+            locate(places, side, (n, row * m - pad_y, column * m - pad_x), geometry, pixels[4])
+            column += 1
+            if column == across:
+                n, row, column = (n + 1, 0, 0) if row + 1 == down else (n, row + 1, 0)
             transform(role, m, r, pixels, (at(planes, start + t * tile_step), step, tile_step), finish)
         return own_address()
 
@@ -65,40 +75,47 @@ def stage(queue: int, image: Any, planes: Any, geometry: Any, sizes: Any, finish
 
 
 @kernel
-def convolve(queue: int, x: Any, y: Any, u: Any, x_is: Any, y_is: Any, sizes: Any, finish: Any) -> None:
-    """All three stages for a few tiles at a time, so that these never leave one core's cache."""
-    to_planes, to_image, planes, count, each, groups, group_step, plane_step, panel_step = sizes
+def convolve(
+    queue: int, x: Any, y: Any, u: Any, kinds: Any, x_is: Any, y_is: Any, sizes: Any, finish: Any
+) -> None:
+    """All three stages for a few tiles at a time, so that these never leave one core's cache.
+
+    `kinds` are arrays with the types of the transformed tiles and of their products. A word has `terms`.
+    """
+    to_planes, to_image, terms, planes, count, each, groups, group_step, plane_step, panel_step = sizes
     inputs, outputs = x_is[2], y_is[2]
-    depth, width = inputs // groups, outputs // groups
-    v_step, p_step = planes * inputs + LINE, planes * outputs + LINE
+    depth, width = inputs // terms // groups, outputs // groups
+    v_step, p_step = planes * inputs // terms + LINE, planes * outputs + LINE
     blank, spare = workspace(queue, x), at(workspace(queue, y), 2 * inputs)
-    v = at(workspace(queue, u), (2 * inputs + outputs) // LINE * LINE + LINE)
-    products = at(v, each * v_step)
-    v_rows, p_rows, depths = table(ROWS), table(ROWS), table(UNCUT_DEPTH)
+    start = (2 * inputs + outputs) // LINE * LINE + LINE
+    v, products = at(workspace(queue, u), start), at(workspace(queue, kinds[1]), start + each * v_step)
+    to_v = distance(kinds[0], v), inputs, v_step * terms
+    v_rows, p_rows, depths = table(TILE_TABLE), table(TILE_TABLE), table(UNCUT_DEPTH)
     for c in range(inputs):
         blank[c] = 0
     for c in range(depth):
         depths[c] = c
     for task in claim(queue):
-        tiles = min(each, count - task * each)
-        source = 0, inputs, distance(x, blank), task * each, tiles
-        call_kernel(to_planes, (x, u, x_is, source, (distance(u, v), inputs, v_step), ()))
-        for part in range(planes * groups):
-            weights = at(u, part % groups * group_step + part // groups * plane_step)
-            for i in range(0, tiles, ROWS):
-                for t in range(ROWS):
-                    v_rows[t], p_rows[t] = min(i + t, tiles - 1) * v_step, min(i + t, tiles - 1) * p_step
-                for j in range(0, width, LANES):
-                    tile(
-                        (at(products, part * width + j), p_rows, width - j, False),
-                        (at(v, part * depth), v_rows, depths, depth),
-                        (at(weights, j // LANES * panel_step), LANES),
-                        (),
-                        (),
-                        (),
-                    )
-        source = 0, outputs, distance(y, spare), task * each, tiles
-        call_kernel(to_image, (y, u, y_is, source, (distance(u, products), outputs, p_step), finish))
+        some = min(each, count - task * each)
+        source = 0, inputs, distance(x, blank), task * each, some
+        call_kernel(to_planes, (x, kinds[0], x_is, source, to_v, ()))
+        for t in range(some + ROWS):
+            v_rows[t], p_rows[t] = min(t, some - 1) * v_step, min(t, some - 1) * p_step
+        for plane in range(planes):
+            for group in range(groups):
+                part = plane * groups + group
+                tiles(
+                    (at(products, part * width), p_rows, some, width, False),
+                    (at(v, part * depth), v_rows, depths, depth),
+                    (at(u, group * group_step + plane * plane_step), LANES, panel_step),
+                    (),
+                    (),
+                    (),
+                )
+        source = 0, outputs, distance(y, spare), task * each, some
+        call_kernel(
+            to_image, (y, kinds[1], y_is, source, (distance(kinds[1], products), outputs, p_step), finish)
+        )
 
 
 @kernel
@@ -114,7 +131,9 @@ def correlate(queue: int, x: Any, dy: Any, du: Any, x_is: Any, dy_is: Any, stage
     blank = workspace(queue, x)
     v = at(workspace(queue, du), max(depth, width) // LINE * LINE + LINE)
     p = at(v, MOST_TILES * v_step)
-    v_rows, du_rows, depths = table(ROWS), table(ROWS), table(MOST_TILES)
+    v_rows, du_rows, depths = table(INPUT_TABLE), table(INPUT_TABLE), table(MOST_TILES)
+    for c in range(depth + ROWS):
+        v_rows[c], du_rows[c] = min(c, depth - 1), min(c, depth - 1) * du_step
     for c in range(max(depth, width)):
         blank[c] = 0
     for t in range(MOST_TILES):
@@ -123,11 +142,11 @@ def correlate(queue: int, x: Any, dy: Any, du: Any, x_is: Any, dy_is: Any, stage
         part, first_plane = task // spans, task % spans * span
         first, group, sums = part // groups * each, part % groups, at(du, part * depth * du_step)
         for near in range(first, min(count, first + each), MOST_TILES):
-            tiles = min(MOST_TILES, min(count, first + each) - near)
+            some = min(MOST_TILES, min(count, first + each) - near)
             if spans == 1:
-                source = group * depth, depth, distance(x, blank), near, tiles
+                source = group * depth, depth, distance(x, blank), near, some
                 call_kernel(of_x, (x, du, x_is, source, (distance(du, v), depth, v_step), ()))
-                source = group * width, width, distance(dy, blank), near, tiles
+                source = group * width, width, distance(dy, blank), near, some
                 call_kernel(of_dy, (dy, du, dy_is, source, (distance(du, p), width, p_step), ()))
             else:
                 v, p = (
@@ -135,15 +154,11 @@ def correlate(queue: int, x: Any, dy: Any, du: Any, x_is: Any, dy_is: Any, stage
                     at(staged[1], near * p_step + group * width),
                 )
             for plane in range(first_plane, first_plane + span):
-                for i in range(0, depth, ROWS):
-                    for c in range(ROWS):
-                        v_rows[c], du_rows[c] = min(i + c, depth - 1), min(i + c, depth - 1) * du_step
-                    for j in range(0, width, LANES):
-                        tile(
-                            (at(sums, plane * width + j), du_rows, width - j, near > first),
-                            (at(v, plane * v_plane), v_rows, depths, tiles),
-                            (at(p, plane * p_plane + j), p_step),
-                            (),
-                            (),
-                            (),
-                        )
+                tiles(
+                    (at(sums, plane * width), du_rows, depth, width, near > first),
+                    (at(v, plane * v_plane), v_rows, depths, some),
+                    (at(p, plane * p_plane), p_step, LANES),
+                    (),
+                    (),
+                    (),
+                )

@@ -14,7 +14,7 @@ from llvmlite import ir
 
 from minicaffe.backends.cpu.runtime import memory
 from minicaffe.backends.cpu.runtime.compiler import cgutils
-from minicaffe.backends.cpu.runtime.emitter import BYTE, INT32, INT64, Emitter
+from minicaffe.backends.cpu.runtime.emitter import BYTE, FEATURES, HALF, INT32, INT64, Emitter
 from minicaffe.backends.cpu.runtime.simd import emit_rectify
 from minicaffe.backends.cpu.runtime.strided import channels_last, contiguous, head
 from minicaffe.backends.epilogue import Epilogue, Grid, float_type
@@ -88,11 +88,35 @@ def finish_for(
 class Finisher:
     """Emits the epilogue that is the intrinsic's `argument`. Only the `possible` steps get code."""
 
-    def __init__(self, e: Emitter, argument: int, possible: int = -1) -> None:
+    def __init__(self, e: Emitter, argument: int, possible: int = -1, origin: Any = None) -> None:
+        """`origin` is the index from which places count, if it is not 0."""
         self.e, self.possible = e, possible
-        self.offsets, self.scales, self.bias, self.addend, self.slopes, self.numbers, self.steps = e.parts(
+        self.offsets, self.scales, self.bias, addend, self.slopes, self.numbers, self.steps = e.parts(
             argument
         )
+        self.addend = addend if origin is None else e.builder.gep(addend, [origin])
+        self._loaded: dict[Any, Any] = {}
+
+    def load_ahead(self, kind: Any, channel: Any, count: Any) -> None:
+        """Before a loop that stores the same channels again and again."""
+        scaling = [(self.scales, SCALE), (self.bias, SCALE)] * (kind.element == INT32)
+        for array, step in (*scaling, (self.slopes, RECTIFY)):
+            self._loaded[array] = self._load_for(step, array, channel, count, kind.count)
+
+    def _load_for(self, step: int, array: Any, channel: Any, count: Any, lanes: int) -> Any:
+        b = self.e.builder
+        slot = cgutils.alloca_once_value(b, ir.Constant(ir.VectorType(array.type.pointee, lanes), None))
+        with b.if_then(self._has(step)):
+            b.store(self.e.load_some(b.gep(array, [channel]), count, lanes), slot)
+        return b.load(slot)
+
+    def start(self, kind: Any, channel: Any, count: Any) -> Any:
+        """For a kernel whose sums start from the bias, or from the offsets if they are integers."""
+        step, array = (SCALE, self.offsets) if kind.element == INT32 else (BIAS, self.bias)
+        return self._load_for(step, array, channel, count, kind.count)
+
+    def _has(self, steps: int) -> Any:
+        return cgutils.is_not_null(self.e.builder, self.e.builder.and_(self.steps, INT64(steps)))
 
     def store(
         self,
@@ -111,23 +135,24 @@ class Finisher:
         kind = ir.VectorType(self.numbers.type.pointee, lanes)
 
         def each_channel(array: Any) -> Any:
-            return e.load_some(b.gep(array, [channel]), count, lanes)
+            return self._loaded.get(array) or e.load_some(b.gep(array, [channel]), count, lanes)
 
         def number(index: int) -> Any:
             return e.splat(b.load(b.gep(self.numbers, [INT64(index)])), lanes)
 
         def step(bit: int, change: Callable[[list[Any]], list[Any]]) -> None:
             if self.possible & bit:
-                with b.if_then(cgutils.is_not_null(b, b.and_(self.steps, INT64(bit)))):
+                with b.if_then(self._has(bit)):
                     for slot, value in zip(slots, change([b.load(slot) for slot in slots])):
                         b.store(value, slot)
 
         def scale(xs: Sequence[Any]) -> list[Any]:
-            offsets, scales, bias = map(each_channel, (self.offsets, self.scales, self.bias))
+            scales, bias = each_channel(self.scales), each_channel(self.bias)
             if is_whole:
-                xs = [b.sitofp(b.add(x, offsets), kind) for x in xs]
+                xs = [b.sitofp(x, kind) for x in xs]
             else:
-                xs = [b.fadd(x, b.sitofp(offsets, kind)) for x in xs]
+                offsets = b.sitofp(each_channel(self.offsets), kind)
+                xs = [b.fadd(x, offsets) for x in xs]
             return [e.math("fmuladd", x, scales, bias) for x in xs]
 
         def add_bias(xs: list[Any]) -> list[Any]:
@@ -158,11 +183,12 @@ class Finisher:
             step(BIAS, add_bias)
         step(ADD, add)
         step(RECTIFY, rectify)
-        step(CLIP, lambda xs: [_clip(e, x, number(LOW), number(HIGH)) for x in xs])
-        step(HARD_SWISH, hard_swish)
+        with b.if_then(self._has(CLIP | HARD_SWISH), likely=False):
+            step(CLIP, lambda xs: [_clip(e, x, number(LOW), number(HIGH)) for x in xs])
+            step(HARD_SWISH, hard_swish)
         values = [b.load(slot) for slot in slots]
         if out.type.pointee == BYTE:
-            values = [_quantized(e, b.fmul(x, number(INVERSE_SCALE)), number(ZERO)) for x in values]
+            values = _quantized(e, [b.fmul(x, number(INVERSE_SCALE)) for x in values], number(ZERO))
         else:
             values = [e.narrowed(x, out.type.pointee) for x in values]
         e.store_some([(b.gep(out, [place]), x) for place, x in zip(places, values)], count)
@@ -174,8 +200,39 @@ def _clip(e: Emitter, x: Any, low: Any, high: Any) -> Any:
     return e.builder.select(e.builder.fcmp_ordered("<", high, x), high, x)
 
 
-def _quantized(e: Emitter, x: Any, zero_point: Any) -> Any:
+def _quantized(e: Emitter, xs: list[Any], zero_point: Any) -> list[Any]:
     """clip(rint(x) + zero_point, 0, 255), and 0 for NaN."""
+    if "+avx512bw" not in FEATURES or xs[0].type.count < 32:
+        return [_rounded_byte(e, x, zero_point) for x in xs]
+    # Four registers at a time, by the instructions that saturate as they narrow.
+    b, (words, halves, bytes_) = e.builder, (ir.VectorType(t, 512 // t.width) for t in (INT32, HALF, BYTE))
+    zero = e.splat(b.fptosi(b.extract_element(zero_point, INT32(0)), HALF), 32)
+
+    def whole(x: Any) -> Any:
+        most = ir.Constant(x.type, [512.0] * 16)
+        arguments = (
+            b.select(b.fcmp_ordered("<", most, x), most, x),
+            ir.Constant(words, None),
+            HALF(-1),
+            INT32(4),
+        )
+        return e.call("llvm.x86.avx512.mask.cvtps2dq.512", words, *arguments)
+
+    pairs = xs if xs[0].type.count == 32 else [half for x in xs for half in e.halves(x)]
+    shorts = [e.call("llvm.x86.avx512.packssdw.512", halves, *map(whole, e.halves(x))) for x in pairs]
+    shorts = [e.math("sadd.sat", x, zero) for x in shorts]
+    order = ir.Constant(
+        words, [4 * (i % 4) + i // 4 for i in range(16)]
+    )  # packing works within each 16 bytes
+    found: list[Any] = []
+    for pair in zip(shorts[::2], [*shorts[1::2], shorts[-1]]):
+        packed = b.bitcast(e.call("llvm.x86.avx512.packuswb.512", bytes_, *pair), words)
+        packed = b.bitcast(b.shuffle_vector(packed, packed, order), bytes_)
+        found += e.halves(packed) if pairs is xs else [packed]
+    return found[: len(xs)]
+
+
+def _rounded_byte(e: Emitter, x: Any, zero_point: Any) -> Any:
     b, lanes = e.builder, x.type.count
     low, high = b.fneg(zero_point), b.fsub(ir.Constant(x.type, [255.0] * lanes), zero_point)
     x = b.select(b.fcmp_ordered(">", x, low), x, low)

@@ -8,7 +8,6 @@ import numpy as np
 
 from minicaffe.backends.cpu.elementwise import finishing, pointwise
 from minicaffe.backends.cpu.products import integers
-from minicaffe.backends.cpu.products.dot import BYTE_SHIFT
 from minicaffe.backends.cpu.products.gemm import Matrices, Panels, even, multiply, pack
 from minicaffe.backends.cpu.products.words import as_words
 from minicaffe.backends.cpu.runtime import memory, threads
@@ -18,7 +17,7 @@ from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.simd import at, fma, load, splat, store, total
 from minicaffe.backends.cpu.runtime.strided import contiguous, head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
-from minicaffe.backends.epilogue import NOTHING, Epilogue, Grid
+from minicaffe.backends.epilogue import NOTHING, Epilogue
 from minicaffe.backends.ops import Cache
 
 FEW = LANES // 4  # rows that would leave most of a vector idle
@@ -100,8 +99,7 @@ def _narrow_matmul(
     """`a` is bfloat16 or bytes, and `b` is rounded to match."""
     y, scaling = finishing.result((len(a), b.shape[1]), a.dtype, epilogue), None
     if grid := epilogue.input_grid:
-        shifted = Grid(grid.scale, grid.zero_point - BYTE_SHIFT)
-        panels, scaling = integers.prepared(b.T, shifted, lambda whole: _word_panels(whole.T), cache)
+        panels, scaling = integers.prepared(b.T, grid, lambda whole: _word_panels(whole.T), cache)
     else:
         panels = cached(cache, "pairs", lambda: _word_panels(b))
     finish = finishing.finish_for(epilogue, y, y.shape[1], bias, scaling)

@@ -7,7 +7,6 @@ the sum. Sums of bytes are exact on every processor.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,8 +44,8 @@ def _all(kind: Any, value: int) -> Any:
 
 def _bfloat16(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
     def dot(total: Any, *factors: Any) -> Any:
-        pairs = [e.builder.bitcast(x, ir.VectorType(BFloat(), 32)) for x in factors]
-        return e.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *pairs)
+        pairs = [e.builder.bitcast(x, ir.VectorType(BFloat(), 2 * x.type.count)) for x in factors]
+        return e.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.type.count}", total.type, total, *pairs)
 
     return e.by_register(dot, 16, sums, left, right)
 
@@ -65,9 +64,9 @@ def _half_of(is_upper: bool) -> Dot:
 
 
 def _vnni(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
-    dot = functools.partial(
-        e.call, f"llvm.x86.avx512.vpdpbusd.{_X86_BITS}", ir.VectorType(INT32, _X86_BITS // 32)
-    )
+    def dot(total: Any, *factors: Any) -> Any:
+        return e.call(f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}", total.type, total, *factors)
+
     return e.by_register(dot, _X86_BITS // 32, sums, left, right)
 
 
@@ -90,7 +89,7 @@ def _two_bytes_of(shift: int) -> Dot:
             x = b.and_(b.lshr(b.bitcast(x, halves), _all(halves, shift)), _all(halves, 255))
             y = b.ashr(b.shl(b.bitcast(y, halves), _all(halves, 8 - shift)), _all(halves, 8))
             if _X86_BITS:
-                name = "avx512.pmaddw.d.512" if _X86_BITS == 512 else "avx2.pmadd.wd"
+                name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[kind.count]
                 return e.call(f"llvm.x86.{name}", kind, x, y)
             both = b.bitcast(b.mul(x, y), kind)  # each fits in 16 bits
             return b.add(b.ashr(b.shl(both, _all(kind, 16)), _all(kind, 16)), b.ashr(both, _all(kind, 16)))

@@ -28,7 +28,7 @@ from minicaffe.backends.cpu.products.gemm_kernel import (
     Blocking,
     multiplier,
 )
-from minicaffe.backends.cpu.products.tile import ROWS
+from minicaffe.backends.cpu.products.tile import ROWS, WIDEST
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.strided import (
@@ -126,7 +126,7 @@ def _plan(
     if has_zeros and n >= sparse.WIDTH and m >= sparse.FEWEST_ROWS:
         runs = [count for count, step in (a_rows[-1], a_depth[-1]) if step == 1]
         skips = IN_PLACE if a_depth == [(k, 1)] else BY_COPY if max(runs, default=0) >= 16 else NEVER
-    unit = sparse.WIDTH if skips else LANES
+    unit = sparse.WIDTH if skips else WIDEST
     parts = 1
     if divisible:  # a small result of long sums, as weight gradients are, is summed in parts
         parts = max(1, min(16 // (batch * -(-m // 192) * -(-n // 256)), k // 512))

@@ -21,11 +21,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minicaffe.backends.cpu.products import sparse
-from minicaffe.backends.cpu.products.tile import ROWS, tile
+from minicaffe.backends.cpu.products.tile import ROWS, UNROLL, tiles
 from minicaffe.backends.cpu.products.words import interleave, pairs_at
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
 from minicaffe.backends.cpu.runtime.emitter import LANES
-from minicaffe.backends.cpu.runtime.simd import at, fma, load, move, prefetch, splat, store, table, total
+from minicaffe.backends.cpu.runtime.simd import at, fma, load, move, splat, store, table, total
 from minicaffe.backends.cpu.runtime.strided import copy_block, offsets
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 
@@ -141,25 +141,18 @@ def _dense(partial: Any, left: Any, right: Any, result: Any, finish: Any, coming
 
     coming: (the next A, its size, the next B, its size for each panel, the step from panel to panel)
     """
-    (p, p_rows, height, width, adds), (a, a_rows, depths, depth), (panels, step) = partial, left, right
+    (p, p_rows, height, width, adds), depth, (panels, step) = partial, left[3], right
     (is_last, c, start, c_rows, channel), (a_next, a_size, b_next, b_size, b_step) = result, coming
-    down, across = (height + ROWS - 1) // ROWS, (width + LANES - 1) // LANES
-    a_each, b_each = (a_size // (down * across) + 15) & -16, (b_size // down + 15) & -16
-    for i in range(0, height, ROWS):
-        for j in range(first, width, LANES):
-            for line in range(0, a_each, 16):
-                prefetch(a_next, line, 16)
-            for line in range(0, b_each, 16):
-                prefetch(b_next, j // LANES * b_step + i // ROWS * b_each + line, 16)
-            a_next = at(a_next, a_each)
-            tile(
-                (at(p, j), at(p_rows, i), width - j, adds),
-                (a, at(a_rows, i), depths, depth),
-                (at(panels, j // LANES * step), LANES),
-                (is_last, c, start + j, at(c_rows, i), channel + j),
-                finish,
-                (),
-            )
+    turns, skipped = max(depth // UNROLL, 1) * ((height + ROWS - 1) // ROWS), first // LANES
+    a_each, b_each = min(-(-a_size * LANES // (width * turns)), 32), min(-(-b_size // turns), 32)
+    tiles(
+        (at(p, first), p_rows, height, width - first, adds),
+        left,
+        (at(panels, skipped * step), LANES, step),
+        (is_last, c, start + first, c_rows, channel + first),
+        finish,
+        (a_next, a_each, turns * a_each, at(b_next, skipped * b_step), b_each, b_step),
+    )
 
 
 @subroutine

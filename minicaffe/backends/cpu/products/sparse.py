@@ -1,6 +1,6 @@
 """Products that skip the zeros of the left matrix, of which a ReLU leaves half or more and dropout adds.
 
-The terms that remain are added in the order that `tile` uses, so the two give the same bits. Zero times
+The terms that remain are added in the order that `tiles` uses, so the two give the same bits. Zero times
 infinity or NaN is NaN, so nothing may be skipped unless the right matrix is finite.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from minicaffe.backends.cpu.products.tile import emit_ending, emit_target
+from minicaffe.backends.cpu.products.tile import Ending
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, subroutine, types
 from minicaffe.backends.cpu.runtime.emitter import INT64, LANES, LARGE_CACHE, Emitter, emitted
@@ -92,12 +92,12 @@ def mark(masks: Any, a: Any, rows: Any, height: int, depth: int) -> None:
 
 @intrinsic
 def strip(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any, coming: Any) -> Any:
-    """What `tile` does, for WIDTH columns and any number of rows. Two more entries of each table are read.
+    """What `tiles` does, for WIDTH columns and any number of rows. Two more entries of each table are read.
 
     partial: (p, p_rows, height, whether to add what p holds, room for that many rows of sums)
     left:    (a, a_rows, what `mark` wrote, depth)
     right:   (the first of four panels, the step to the next)
-    result, finish: as for `tile`
+    result, finish: as for `tiles`
     coming:  (pointer, count, ...); for each chunk of each row it fetches `count` more values from each
     """
 
@@ -106,10 +106,10 @@ def strip(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any,
         (p, p_rows, height, adds, room), (a, a_rows, masks, depth), (panels, step), runs = map(
             e.parts, (0, 1, 2, 5)
         )
-        out, out_rows = emit_target(e, p, p_rows)
-        zero = ir.Constant(ir.VectorType(a.type.pointee, LANES), None)
-        sums = [cgutils.alloca_once(b, zero.type) for _ in range(4)]
+        ending = Ending(e, (p, p_rows, adds), ir.VectorType(a.type.pointee, WIDTH), INT64(0), None)
+        sums = [cgutils.alloca_once(b, ir.VectorType(a.type.pointee, LANES)) for _ in range(4)]
         bits = cgutils.alloca_once(b, INT64)
+        origin = b.bitcast(cgutils.alloca_once_value(b, ending.first), a.type)
 
         def row(start: Any, offsets: Any, i: Any, ahead: int = 0) -> Any:
             return b.gep(start, [b.load(b.gep(offsets, [b.add(i, INT64(ahead))]))])
@@ -145,22 +145,19 @@ def strip(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any,
                 turn, own = b.add(b.mul(number, height), i), b.gep(room, [b.mul(i, INT64(WIDTH))])
                 fetch(row(factors, a_rows, i, 2), CHUNK)
                 with b.if_then(last):
-                    fetch(row(out, out_rows, i, 2), WIDTH)
+                    fetch(row(ending.out, ending.out_rows, i, 2), WIDTH)
                 for start, count in zip(runs[::2], runs[1::2]):
                     with cgutils.for_range_slice(b, INT64(0), count, INT64(16)) as (line, _):
                         e.prefetch(b.gep(start, [b.add(b.mul(turn, count), line)]))
-                for slot in sums:
-                    b.store(zero, slot)
-                with b.if_then(later):
-                    for start, slot in zip(vectors(own), sums):
-                        b.store(e.load(start), slot)
+                for start, slot in zip(vectors(b.select(later, own, origin)), sums):
+                    b.store(e.load(start), slot)
                 b.store(b.load(b.gep(masks, [turn])), bits)
                 add_terms(row(factors, a_rows, i), chunk)
                 whole = e.joined([b.load(slot) for slot in sums])
                 with b.if_else(last) as (ends, goes_on):
                     with ends:
                         slot = cgutils.alloca_once_value(b, whole)
-                        emit_ending(e, [slot], [row(p, p_rows, i)], [i], None, adds)
+                        ending.emit([slot], [i])
                     with goes_on:
                         e.store(own, whole)
 

@@ -1,4 +1,7 @@
-"""The innermost loop of every matrix product: a tile of the result, summed in registers."""
+"""The innermost loops of every matrix product: tiles of the result, summed in registers.
+
+Shallow products spend their time between tiles, so all that can be is worked out once for a column of them.
+"""
 
 from __future__ import annotations
 
@@ -7,102 +10,129 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from minicaffe.backends.cpu.elementwise.finishing import SCALE, Finisher
+from minicaffe.backends.cpu.elementwise.finishing import BIAS, SCALE, Finisher
 from minicaffe.backends.cpu.products.dot import passes_for, sum_type
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, types
 from minicaffe.backends.cpu.runtime.emitter import INT32, INT64, LANES, Emitter, emitted
 
 ROWS = 6  # with two registers a row and three for the factors, this fills AVX2's sixteen
-UNROLL = 8
-RESULT, FINISH = 3, 4  # the arguments of `tile` and of `sparse.strip` that `emit_ending` reads
+WIDEST = 2 * LANES if LANES == 32 else LANES  # of a tile; AVX-512 has the registers for two panels
+UNROLL = 4
+RESULT, FINISH = 3, 4  # the arguments of `tiles` and of `sparse.strip` that `Ending` reads
 
 
-def emit_target(e: Emitter, p: Any, p_rows: Any) -> tuple[Any, Any]:
-    """What will be written in the end, and the table of its rows."""
-    if not len(e.signature.args[RESULT]):
-        return p, p_rows
-    _, c, first, c_rows, _ = e.parts(RESULT)
-    return e.builder.gep(c, [first]), c_rows
+def _plus(b: Any, x: Any, y: Any) -> Any:
+    return b.add(x, y) if x.type.element == INT32 else b.fadd(x, y)
 
 
-def emit_ending(
-    e: Emitter, sums: list[Any], partial: list[Any], rows: list[Any], width: Any, adds: Any
-) -> None:
-    """Add the `partial` sums of earlier terms. Then store them there again, or finish them as the result.
+class Ending:
+    """How the sums of `lanes` columns start, and where they go. Only the first `count` exist, or all."""
 
-    `rows` are their numbers in the result's table.
-    """
-    b, kind = e.builder, sums[0].type.pointee
-    partial = [b.bitcast(pointer, kind.element.as_pointer()) for pointer in partial]
-    with b.if_then(adds):
-        for pointer, slot in zip(partial, sums):
-            plus = b.add if kind.element == INT32 else b.fadd
-            b.store(plus(b.load(slot), e.load_some(pointer, width, kind.count)), slot)
-    values = [b.load(slot) for slot in sums]
-    if not len(e.signature.args[RESULT]):
-        e.store_some(list(zip(partial, values)), width)
-        return
-    is_last, c, first, c_rows, channel = e.parts(RESULT)
-    with b.if_else(is_last, likely=True) as (last, earlier):
-        with last:
-            places = [b.add(first, b.load(b.gep(c_rows, [row]))) for row in rows]
-            Finisher(e, FINISH, ~SCALE).store(c, places, values, channel, width)
-        with earlier:
-            e.store_some(list(zip(partial, values)), None)
+    def __init__(self, e: Emitter, partial: Any, kind: Any, column: Any, count: Any) -> None:
+        b, (p, self.p_rows, self.adds) = e.builder, partial
+        self.e, self.count, self.first = e, count, ir.Constant(kind, None)
+        self.p = b.gep(b.bitcast(p, kind.element.as_pointer()), [column])
+        self.out, self.out_rows, self.finisher = self.p, self.p_rows, None
+        if len(e.signature.args[RESULT]):
+            self.is_last, c, start, self.out_rows, channel = e.parts(RESULT)
+            self.out, self.channel = b.gep(c, [b.add(start, column)]), b.add(channel, column)
+            self.finisher = Finisher(e, FINISH, ~(SCALE | BIAS), b.add(start, column))
+            self.finisher.load_ahead(kind, self.channel, count)
+            self.first = b.select(self.adds, self.first, self.finisher.start(kind, self.channel, count))
+
+    def emit(self, sums: list[Any], rows: list[Any]) -> None:
+        """Add the sums of earlier terms. Then store them as such again, or finish them as the result."""
+        e, b, kind = self.e, self.e.builder, self.first.type
+
+        def held() -> list[Any]:
+            return [b.gep(self.p, [b.load(b.gep(self.p_rows, [row]))]) for row in rows]
+
+        with b.if_then(self.adds, likely=False):
+            for pointer, slot in zip(held(), sums):
+                b.store(_plus(b, b.load(slot), e.load_some(pointer, self.count, kind.count)), slot)
+        values = [b.load(slot) for slot in sums]
+        if not self.finisher:
+            e.store_some(list(zip(held(), values)), self.count)
+            return
+        with b.if_else(self.is_last, likely=True) as (last, earlier):
+            with last:
+                places = [b.load(b.gep(self.out_rows, [row])) for row in rows]
+                self.finisher.store(self.out, places, values, self.channel, self.count)
+            with earlier:
+                e.store_some(list(zip(held(), values)), None)
 
 
 @intrinsic
-def tile(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any, coming: Any) -> Any:
-    """The sums over k of a[a_rows[r] + depths[k]] panel[k, j], for ROWS rows. Rows may repeat.
+def tiles(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any, coming: Any) -> Any:
+    """The sums over k of a[a_rows[i] + depths[k]] b[k, j], for a block of rows i and columns j.
 
-    partial: (p, p_rows, width, whether to add what p holds), of which at most LANES columns are used
+    The tables of rows go on to a multiple of ROWS, by repeating the last.
+
+    partial: (p, p_rows, height, width, whether to add what p holds)
     left:    (a, a_rows, depths, depth)
-    right:   (panel, the step between its rows)
+    right:   (the first panel of LANES columns, the step between its rows, the step to the next panel)
     result:  (), to leave the sums in p; or (whether these terms are the last, c, the index of column 0 in it,
              c_rows, that column's channel), and then p has room for whole vectors
     finish:  () or the epilogue
-    coming:  () or (offsets, pointers...); every UNROLL steps it fetches the next offset from each pointer
+    coming:  (pointer, stride, step, ...): what to fetch meanwhile. Each panel starts a step further on, and
+             goes on by the stride for every UNROLL terms.
     """
 
     def emit(e: Emitter) -> None:
         b, dtype = e.builder, np.dtype(str(left[0].dtype))
-        (p, p_rows, width, adds), (a, a_rows, depths, depth), (panel, pitch), runs = map(
-            e.parts, (0, 1, 2, 5)
-        )
+        (p, p_rows, height, width, adds), (a, a_rows, depths, depth) = e.parts(0), e.parts(1)
+        (panels, pitch, panel_step), runs, turns = e.parts(2), e.parts(5), b.udiv(depth, INT64(UNROLL))
 
-        def row_starts(start: Any, offsets: Any) -> list[Any]:
-            return [b.gep(start, [b.load(b.gep(offsets, [INT64(r)]))]) for r in range(ROWS)]
+        def column_of_tiles(column: Any, lanes: int, count: Any) -> None:
+            kind, first = ir.VectorType(sum_type(dtype), lanes), b.udiv(column, INT64(LANES))
+            numbers = [b.add(first, INT64(i)) for i in range(max(lanes // LANES, 1))]
+            own = [b.gep(panels, [b.mul(n, panel_step)]) for n in numbers]
+            ending = Ending(e, (p, p_rows, adds), kind, column, count)
+            with cgutils.for_range_slice(b, INT64(0), height, INT64(ROWS)) as (top, done):
+                rows = [b.add(top, INT64(r)) for r in range(ROWS)]
+                starts = [b.gep(a, [b.load(b.gep(a_rows, [row]))]) for row in rows]
+                sums = [cgutils.alloca_once_value(b, ending.first) for _ in rows]
+                # Six sums alone would wait for one another, so a narrow tile sums its odd terms apart.
+                odd = [cgutils.alloca_once_value(b, kind(None)) for _ in rows] if lanes < LANES else sums
 
-        def product(lanes: int) -> None:
-            zero = ir.Constant(ir.VectorType(sum_type(dtype), lanes), None)
-            sums = [cgutils.alloca_once_value(b, zero) for _ in range(ROWS)]
-            out, out_rows = emit_target(e, p, p_rows)
-            for target in row_starts(out, out_rows):
-                for line in range(0, lanes, 64 // e.size_of(out)):
-                    e.prefetch(b.gep(target, [INT64(line)]), to_write=True)
-            starts = row_starts(a, a_rows)
+                def step(k: Any, slots: list[Any]) -> None:
+                    offset = b.load(b.gep(depths, [k]))
+                    vector = e.joined([e.load(b.gep(x, [b.mul(k, pitch)]), min(lanes, LANES)) for x in own])
+                    for dot in passes_for(dtype):
+                        for start, slot in zip(starts, slots):
+                            factor = e.splat(b.load(b.gep(start, [offset])), lanes)
+                            b.store(dot(e, b.load(slot), factor, vector), slot)
 
-            def step(k: Any) -> None:
-                offset, row = b.load(b.gep(depths, [k])), e.load(b.gep(panel, [b.mul(k, pitch)]), lanes)
-                for dot in passes_for(dtype):
-                    for start, slot in zip(starts, sums):
-                        b.store(
-                            dot(e, b.load(slot), e.splat(b.load(b.gep(start, [offset])), lanes), row), slot
-                        )
+                for row in rows if lanes * e.size_of(ending.out) > 64 else ():
+                    target = b.gep(ending.out, [b.load(b.gep(ending.out_rows, [row]))])
+                    for line in range(0, lanes, 64 // e.size_of(target)):
+                        e.prefetch(b.gep(target, [INT64(line)]), to_write=True)
+                with cgutils.for_range(b, turns) as loop:
+                    turn = b.add(b.mul(done, turns), loop.index)
+                    for start, stride, onward in (
+                        zip(runs[::3], runs[1::3], runs[2::3]) if lanes == WIDEST else ()
+                    ):
+                        for n in numbers:
+                            e.prefetch(b.gep(start, [b.add(b.mul(n, onward), b.mul(turn, stride))]))
+                    for i in range(UNROLL):
+                        step(b.add(b.mul(loop.index, INT64(UNROLL)), INT64(i)), odd if i % 2 else sums)
+                with cgutils.for_range_slice(b, b.mul(turns, INT64(UNROLL)), depth, INT64(1)) as (k, _):
+                    step(k, sums)
+                for slot, other in zip(sums, odd) if odd is not sums else ():
+                    b.store(_plus(b, b.load(slot), b.load(other)), slot)
+                ending.emit(sums, rows)
 
-            with cgutils.for_range(b, b.sdiv(depth, INT64(UNROLL))) as loop:
-                for start in runs[1:]:
-                    e.prefetch(b.gep(start, [b.load(b.gep(runs[0], [loop.index]))]))
-                for i in range(UNROLL):
-                    step(b.add(b.mul(loop.index, INT64(UNROLL)), INT64(i)))
-            with cgutils.for_range_slice(b, b.and_(depth, INT64(-UNROLL)), depth, INT64(1)) as (k, _):
-                step(k)
-            emit_ending(e, sums, row_starts(p, p_rows), list(map(INT64, range(ROWS))), width, adds)
-
-        with b.if_else(b.icmp_signed(">", width, INT64(LANES // 2))) as (wide, narrow):
-            with wide:
-                product(LANES)
-            with narrow:
-                product(LANES // 2)
+        whole = INT64(0)
+        if WIDEST > LANES:
+            whole = b.and_(width, INT64(-WIDEST))
+            with cgutils.for_range_slice(b, INT64(0), whole, INT64(WIDEST)) as (column, _):
+                column_of_tiles(column, WIDEST, None)
+        with cgutils.for_range_slice(b, whole, width, INT64(LANES)) as (column, _):
+            rest = b.sub(width, column)
+            with b.if_else(b.icmp_signed(">", rest, INT64(LANES // 2))) as (full, half):
+                with full:
+                    column_of_tiles(column, LANES, rest)
+                with half:
+                    column_of_tiles(column, LANES // 2, rest)
 
     return emitted(types.void, (partial, left, right, result, finish, coming), emit)

@@ -11,7 +11,7 @@ import numpy as np
 from minicaffe.backends.cpu.products import sparse
 from minicaffe.backends.cpu.products.gemm import Matrices, even, pack
 from minicaffe.backends.cpu.products.gemm_kernel import BLOCK_FLOATS
-from minicaffe.backends.cpu.products.tile import ROWS, UNROLL, tile
+from minicaffe.backends.cpu.products.tile import ROWS, UNROLL, WIDEST, tiles
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel
 from minicaffe.backends.cpu.runtime.emitter import LANES
@@ -56,15 +56,11 @@ def _updater(rule: int, l1: bool) -> Any:
             rule, l1, splat(w, scale[0]), splat(w, decay), splat(w, rate), momentum, momentum2, delta
         )
         may_skip = len(survey) > 0 and sparse.is_finite(at(survey, 0), len(survey))
-        rows, sum_rows, depths, coming = (
-            table(GROUP_TABLE),
-            table(GROUP_TABLE),
-            table(DEEPEST),
-            table(DEEPEST),
-        )
+        rows, sum_rows, depths = table(GROUP_TABLE), table(GROUP_TABLE), table(DEEPEST)
+        stride = ROWS * LANES // max(depth // UNROLL, 1)  # of what a tile fetches
         masks, partial = table(MASKS), at(scratch, GROUP * (span + 16))
         for k in range(depth):
-            depths[k], coming[k] = k, k * ROWS * LANES // max(depth // UNROLL, 1)
+            depths[k] = k
         height, chunks = (count + width - 1) // width, (depth + sparse.CHUNK - 1) // sparse.CHUNK
         bands = (height + band - 1) // band
         for task in claim(queue):
@@ -91,19 +87,18 @@ def _updater(rule: int, l1: bool) -> Any:
                     ahead += GROUP * sparse.WIDTH
                     if ahead >= end:
                         ahead, end = end - wide + width, end + width
-                for j in range(done, wide if depth else 0, LANES):
-                    for r in range(0, many, ROWS):
-                        tile(
-                            (at(scratch, j), at(sum_rows, r), np.int64(LANES), False),
-                            (at(a, 0), at(rows, r), depths, depth),
-                            (at(b, (left + j) * depth), LANES),
-                            (),
-                            (),
-                            (coming, at(w, ahead), at(h, ahead)),
-                        )
-                        ahead += ROWS * LANES
-                        if ahead >= end:
-                            ahead, end = end - wide + width, end + width
+                for j in range(done, wide if depth else 0, WIDEST):
+                    tiles(
+                        (at(scratch, j), sum_rows, many, min(WIDEST, wide - j), False),
+                        (at(a, 0), rows, depths, depth),
+                        (at(b, (left + j) * depth), LANES, depth * LANES),
+                        (),
+                        (),
+                        (at(w, ahead), stride, GROUP * LANES, at(h, ahead), stride, GROUP * LANES),
+                    )
+                    ahead += GROUP * WIDEST
+                    if ahead >= end:
+                        ahead, end = end - wide + width, end + width
                 for r in range(many):
                     start = (i + r) * width + left
                     gradient = at(scratch, sum_rows[r]) if depth else at(a, start)

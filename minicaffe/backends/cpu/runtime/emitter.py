@@ -214,6 +214,11 @@ class Emitter:
         )
 
 
+def float_element(pointer: Any) -> Any:
+    """What the values that it points to are computed in."""
+    return ir.FloatType() if isinstance(pointer.type.pointee, ir.IntType) else pointer.type.pointee
+
+
 def _suffix(vector: Any) -> str:
     element = str(vector.element)
     return f"v{vector.count}" + {"float": "f32", "double": "f64"}.get(element, element)

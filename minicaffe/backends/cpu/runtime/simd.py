@@ -223,14 +223,7 @@ def select(_: Any, mask: Any, yes: Any, no: Any) -> Any:
 def emit_rectify(e: Emitter, x: Any, slope: Any) -> Any:
     """max(x, 0) + slope min(x, 0), which keeps NaN and never gives -0."""
     zero = ir.Constant(x.type, None)
-    above = e.builder.select(e.builder.fcmp_ordered("<", x, zero), zero, x)
-    below = e.builder.select(e.builder.fcmp_ordered("<", x, zero), x, zero)
-    return e.math("fmuladd", below, slope, above)
-
-
-@intrinsic
-def rectify(_: Any, x: Any, slope: Any) -> Any:
-    return emitted(x, (x, slope), lambda e: emit_rectify(e, e.values[0], e.vector(1, x.dtype)))
+    return e.builder.select(e.builder.fcmp_ordered("<=", x, zero), e.math("fmuladd", x, slope, zero), x)
 
 
 @intrinsic

@@ -44,6 +44,22 @@ def encode(axes: Sequence[Axis]) -> np.ndarray:
     return np.array([sum(axis[::-1], (len(axis),)) + (0, 0) * (most - len(axis)) for axis in axes], np.int64)
 
 
+@intrinsic
+def _count_up(_: Any, out: Any, first: Any, step: Any, count: Any) -> Any:
+    def emit(e: Emitter) -> None:
+        b, steps = e.builder, e.splat(e.integer(2), 8)
+        ramp = b.add(e.splat(e.integer(1), 8), b.mul(steps, ir.Constant(steps.type, list(range(8)))))
+        e.for_vectors(
+            e.integer(3),
+            8,
+            lambda i, some: e.store_some(
+                [(e.pointer(0, i), b.add(ramp, e.splat(b.mul(i, e.integer(2)), 8)))], some
+            ),
+        )
+
+    return emitted(types.void, (out, first, step, count), emit)
+
+
 @subroutine
 def offsets(out: Any, axes: Any, which: int, start: int, count: int) -> None:
     """Write where positions `start` to `start + count` of an axis lie."""
@@ -54,10 +70,9 @@ def offsets(out: Any, axes: Any, which: int, start: int, count: int) -> None:
         for level in range(1, axis[0]):
             base += rest % axis[2 * level + 1] * axis[2 * level + 2]
             rest //= axis[2 * level + 1]
-        while inner < axis[1] and done < count:
-            out[done] = base + inner * axis[2]
-            inner += 1
-            done += 1
+        run = min(axis[1] - inner, count - done)
+        _count_up(at(out, done), base + inner * axis[2], axis[2], run)
+        done += run
 
 
 @intrinsic
