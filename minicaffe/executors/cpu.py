@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from minicaffe.backends.cpu.convolution.dispatch import is_direct
 from minicaffe.backends.cpu.elementwise.activations import as_epilogue
 from minicaffe.backends.cpu.elementwise.formula import has_kernel
 from minicaffe.backends.cpu.runtime import arena, memory, threads
@@ -23,7 +24,7 @@ from minicaffe.backends.cpu.runtime.strided import clear, copy
 from minicaffe.backends.ops import Array, Cache, Ops
 from minicaffe.executors.base import Executable, Executor, Transaction
 from minicaffe.executors.cpu_interpreter import CpuInterpreter
-from minicaffe.program import bfloat16, epilogues, integers, passes
+from minicaffe.program import bands, bfloat16, epilogues, integers, passes
 from minicaffe.program.interpreter import PRODUCTS, Arrays
 from minicaffe.program.ir import WRITES, Address, Program, Value
 from minicaffe.program.lower import Trace
@@ -93,6 +94,8 @@ class CpuExecutor(Executor):
             program = passes.drop_winners(program)
         if "concatenate" in kinds:
             program = epilogues.concatenate_in_place(program)
+        if "convolve" in kinds:
+            program = bands.run_in_bands(program, lambda op: is_direct(*op.args[:4]))
         return passes.defer_weight_grads(program, gradients) if gradients else program
 
     def evaluate(self, program: Program, arrays: Arrays) -> Arrays:

@@ -29,6 +29,7 @@ _HOSTS = dict.fromkeys(
     -1,
 ) | {"dequantize": _PLACES["input_grid"], "add": _PLACES["addend_grid"], "rectify": _PLACES["slope"]}
 STEPS = frozenset({"add", "rectify", "elementwise", "cast", "quantize"})
+_WRITE_PARTS = frozenset({"convolve", "affine", "max_pool_values"})
 _READ_PARTS = frozenset({"affine", "affine_grad", "rectify_grad", "cast", "quantize"})  # with no copy
 
 
@@ -117,7 +118,7 @@ def concatenate_in_place(program: Program) -> Program:
         op = producers.get(x) if type(x) is Value else None
         if op is None or others[x] != 1 or x.params or op.epilogue.addend is not None:
             return False
-        return joins_channels(op) if op.kind == "concatenate" else op.kind in ("convolve", "affine")
+        return joins_channels(op) if op.kind == "concatenate" else op.kind in _WRITE_PARTS
 
     places: dict[Value, tuple[Value, int]] = {}
     for op in reversed(program.ops):

@@ -181,6 +181,8 @@ def _arg_text(arg: Any, names: Mapping[Value, str]) -> str:
         return f"[{', '.join(_arg_text(item, names) for item in arg)}]"
     if isinstance(arg, np.ndarray):
         return f"{arg.flat[0]:g}" if arg.size and (arg == arg.flat[0]).all() else "constant"
+    if isinstance(arg, range):
+        return f"{arg.start}:{arg.stop}"
     if isinstance(arg, np.dtype):
         return _dtype_text(arg)
     if isinstance(arg, float):

@@ -13,6 +13,7 @@ import minicaffe
 from minicaffe import TEST, TRAIN
 from minicaffe.backends import devices
 from minicaffe.backends.cpu.runtime import emitter
+from minicaffe.program import bands
 from minicaffe.quantization import quantize_all
 
 BRANCHES = f"""
@@ -30,6 +31,20 @@ BRANCHES = f"""
     f Convolution sum > f {conv(7, 3, "pad: 1")}
     both Concat e,f > both
     y InnerProduct both > y {dense(5)}"""
+
+CHAINS = f"""
+    in Input > x {shaped((3, 3, 45, 41))}
+    a Convolution x > a {conv(16, 3, "pad: 1")}
+    p Pooling a > p pooling_param {{ kernel_size: 3 stride: 2 }}
+    wide Convolution p > wide {conv(24, 1)}
+    r ReLU wide > wide
+    d Convolution wide > d {conv(24, 3, "pad: 2 dilation: 2 group: 24")}
+    narrow Convolution d > narrow {conv(16, 1)}
+    sum Eltwise p,narrow > sum
+    e Convolution sum > e {conv(20, 1)}
+    f Convolution e > f {conv(20, 5, "pad: 2 stride: 2 group: 20")}
+    g Convolution sum > g {conv(4, 1, "stride: 2")}
+    both Concat g,f > both"""
 
 
 @pytest.fixture
@@ -52,8 +67,8 @@ def fed(layers, phase=TEST):
     return net
 
 
-def quantized():
-    net = fed(BRANCHES)
+def quantized(layers=BRANCHES):
+    net = fed(layers)
     x = net.blobs["x"].copy_data()
     net = quantize_all(net, [{"x": x}]).load()
     net.blobs["x"].write(x)
@@ -110,6 +125,29 @@ def test_no_result_depends_on_what_was_read_or_on_the_passes_before(kind, reques
     for found, wanted in zip(sketch.everything(net), blobs, strict=True):
         np.testing.assert_array_equal(found, wanted)
     assert view.any()
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "int8", "float32"])
+@pytest.mark.parametrize("large", [2000, 12000], ids=["rows", "images"])
+def test_running_in_bands_changes_no_bit(kind, large, request, monkeypatch):
+    if kind == "bfloat16":
+        request.getfixturevalue(kind)
+
+    def run():
+        net = quantized(CHAINS) if kind == "int8" else fed(CHAINS)
+        return [net.forward()["both"].copy() for _ in range(3)], net.program_text()
+
+    wanted, text = run()
+    assert "band(" not in text
+    for name, value in (
+        ("LARGE", large * {"int8": 1, "bfloat16": 2}.get(kind, 4)),
+        ("BAND", 1),
+        ("FEWEST_ROWS", 3),
+    ):
+        monkeypatch.setattr(bands, name, value)
+    found, text = run()
+    assert text.count("assembled(") >= 2
+    np.testing.assert_array_equal(found, wanted)
 
 
 def test_gradients_in_bfloat16_are_near_those_in_float32(request):

@@ -127,6 +127,13 @@ class CpuOps(Ops):
         """For epilogues to write into."""
         return channels_first(memory.empty((shape[0], *shape[2:], shape[1]), dtype))
 
+    def band(self, x: Array, images: range, rows: range) -> Array:
+        return x[images.start : images.stop, :, rows.start : rows.stop]
+
+    def assembled(self, whole: Array, first_channel: int, bands: Sequence[Array]) -> Array:
+        """The part of `whole` that these were written into."""
+        return whole[:, first_channel : first_channel + bands[0].shape[1]]
+
     def concatenate(self, parts: Sequence[Array], axis: int, epilogue: Epilogue = NOTHING) -> Array:
         """If it goes `into` an array, the parts that were written there already are left alone."""
         first, start = parts[0], 0
@@ -211,10 +218,12 @@ class CpuOps(Ops):
         groups: int,
         bias: Array | None = None,
         exact: bool = False,
+        size: Shape = (),
         epilogue: Epilogue = NOTHING,
         cache: Cache | None = None,
     ) -> Array:
-        return dispatch.forward(x, weights, window, groups, cache, bias, epilogue, exact)
+        """Given a `size`, the window's pad comes only before the image, and after it as much as is needed."""
+        return dispatch.forward(x, weights, window, groups, cache, bias, epilogue, exact, size)
 
     def convolve_input_grad(
         self,
@@ -236,8 +245,8 @@ class CpuOps(Ops):
         y, winners = windows.max_pool(pixels(x), window, size)
         return channels_first(y), channels_first(winners)
 
-    def max_pool_values(self, x: Array, window: Window, size: Shape) -> Array:
-        return channels_first(windows.maxima(pixels(x), window, size))
+    def max_pool_values(self, x: Array, window: Window, size: Shape, epilogue: Epilogue = NOTHING) -> Array:
+        return channels_first(windows.maxima(pixels(x), window, size, epilogue.into))
 
     def max_pool_grad(self, dy: Array, winners: Array, window: Window, size: Shape) -> Array:
         return channels_first(windows.max_pool(pixels(dy), window, size, pixels(winners))[0])

@@ -46,8 +46,9 @@ def _padded_patches(
 ) -> np.ndarray:
     reach = zip(x.shape[1:], size, window.stride, window.extent, window.pad)
     sides = tuple(max(n + p, (m - 1) * s + e) for n, m, s, e, p in reach)
-    if keeps_planes and 1 < x.shape[-1] <= FEW_PLANES and (planes := channels_first(x)).flags.c_contiguous:
-        planes = padded(planes.reshape(-1, *x.shape[1:-1], 1), window.pad, sides, outside)
+    is_planar = x.strides[-2] == x.itemsize and (len(x) == 1 or x.strides[0] == x.shape[-1] * x.strides[-1])
+    if keeps_planes and is_planar and 1 < x.shape[-1] <= FEW_PLANES:
+        planes = padded(channels_first(x).reshape(-1, *x.shape[1:-1], 1), window.pad, sides, outside)
         x = channels_last(planes.reshape(len(x), x.shape[-1], *sides))
     else:
         x = padded(x, window.pad, sides, outside)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -29,8 +30,10 @@ from minicaffe.backends.cpu.runtime.strided import (
     zeros,
 )
 from minicaffe.backends.devices import choice
-from minicaffe.backends.epilogue import BFLOAT16, NOTHING, Epilogue, float_type
+from minicaffe.backends.epilogue import BFLOAT16, BYTES, NOTHING, Epilogue, float_type
 from minicaffe.backends.ops import Cache, Shape, Window
+
+Shaped = Any  # an array, or whatever has its shape and type
 
 # Costs, in the time of one multiply-add in a matrix product.
 PER_VALUE = 16  # that is transformed or copied
@@ -172,11 +175,20 @@ def _depthwise_weights(weights: np.ndarray, in_words: bool, cache: Cache | None)
     return cached(cache, ("depthwise", in_words), arrange)
 
 
-def _tile(x: np.ndarray, size: Shape, window: Window, shape: Shape, for_weights: bool = False) -> int:
+def _tile(x: Shaped, size: Shape, window: Window, shape: Shape, for_weights: bool = False) -> int:
     """`shape` is that of the weights, by group."""
     if not choice.winograd:
         return 0
-    return choose_tile(len(x), size, window, *shape[-2:], shape[0], for_weights, x.dtype == BFLOAT16)
+    return choose_tile(x.shape[0], size, window, *shape[-2:], shape[0], for_weights, x.dtype == BFLOAT16)
+
+
+def is_direct(x: Shaped, weights: Shaped, window: Window, groups: int) -> bool:
+    """Whether `forward` does without Winograd's algorithm."""
+    outputs, inputs = weights.shape[0] // groups, weights.shape[1]
+    if x.dtype == BYTES or _is_depthwise(inputs, outputs, window.kernel, groups):
+        return True
+    n = _sharers(groups, inputs, outputs, window.kernel)
+    return not _tile(x, window.positions(x.shape[2:]), window, (groups // n, n * inputs, n * outputs))
 
 
 def _split(epilogue: Epilogue, must_wait: bool) -> tuple[Epilogue, Epilogue]:
@@ -188,12 +200,13 @@ def _forward_in_integers(
     x: np.ndarray,
     weights: np.ndarray,
     window: Window,
+    size: Shape,
     groups: int,
     cache: Cache | None,
     bias: np.ndarray | None,
     epilogue: Epilogue,
 ) -> np.ndarray:
-    size, copies = window.positions(x.shape[1:-1]), len(weights) // groups
+    copies = len(weights) // groups
     assert epilogue.input_grid
     if _is_depthwise(weights.shape[1], copies, window.kernel, groups):
         arrange = functools.partial(_depthwise_weights, in_words=True, cache=None)
@@ -216,13 +229,14 @@ def forward(
     bias: np.ndarray | None = None,
     epilogue: Epilogue = NOTHING,
     exact: bool = False,
+    size: Shape = (),
 ) -> np.ndarray:
     """If it must be `exact`, as a sum of whole numbers or of zeros can be, Winograd's is not used."""
-    size, x = window.positions(x.shape[2:]), channels_last(x)
+    size, x = size or window.positions(x.shape[2:]), channels_last(x)
     if not len(x):
         return channels_first(finishing.result((0, *size, len(weights)), x.dtype, epilogue))
     if epilogue.input_grid:
-        return channels_first(_forward_in_integers(x, weights, window, groups, cache, bias, epilogue))
+        return channels_first(_forward_in_integers(x, weights, window, size, groups, cache, bias, epilogue))
     joined, count = _joined(weights, groups, cache)
     w = _by_group(joined, count)
     inputs, outputs = w.shape[-2:]

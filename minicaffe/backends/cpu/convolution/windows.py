@@ -177,8 +177,8 @@ def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window) -> np.ndarray:
     return add_up(_slide(sliding.WEIGHT_GRAD, x, dy, None, window))
 
 
-def maxima(x: np.ndarray, window: Window, size: Shape) -> np.ndarray:
-    y = memory.empty((len(x), *size, x.shape[-1]), x.dtype)
+def maxima(x: np.ndarray, window: Window, size: Shape, into: tuple[np.ndarray, int] | None) -> np.ndarray:
+    y = finishing.result((len(x), *size, x.shape[-1]), x.dtype, Epilogue(dtype=x.dtype, into=into))
     if y.size:
         _slide(sliding.MAXIMUM, x, y, None, window, outside=_LOWEST_STORED.get(x.dtype, LOWEST))
     return y
