@@ -77,7 +77,10 @@ def _in_bands(chain: Sequence[Op]) -> list[Op]:
         return ops[-1].outputs[0]
 
     for images, rows in _bands(chain):
-        spans, pads = [rows], []  # the rows that each op reads, and how many more it wants above them
+        spans, pads = (
+            [rows],
+            list[int](),
+        )  # the rows that each op reads, and how many more it wants above them
         for op in reversed(chain):
             window, wanted = _window(op), spans[0]
             top, bottom = (row * window.stride[0] - window.pad[0] for row in (wanted[0], wanted[-1]))
