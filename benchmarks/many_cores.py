@@ -11,6 +11,7 @@ cuts can add work: that is the step's time over that of a step which is cut up f
 import argparse
 import collections
 import ctypes
+import multiprocessing
 import time
 
 import numpy as np
@@ -61,7 +62,9 @@ def least_step(solver, rounds):
 
 def measure(name, cores):
     """Each call's name, tasks and least seconds."""
+    minicaffe.init_log(2)
     minicaffe.set_num_threads(cores)
+    threads.run, threads._borrow_pool = naming_run, lambda: None
     draft, batch = NETS[name]
     solver = minicaffe.Solver(parse_solver(SOLVER), parse_net(draft().to_prototxt(batch, True)))
     random, blobs = np.random.default_rng(0), solver.net.blobs
@@ -93,15 +96,15 @@ def main():
     parser.add_argument("--cores", type=int, default=16)
     parser.add_argument("--kernels", action="store_true", help="also list those that idle the cores most")
     args = parser.parse_args()
-    minicaffe.init_log(2)
-    threads.run, threads._borrow_pool = naming_run, lambda: None
     print(f"| Net | Bound on {args.cores} cores | Work, over one core's |\n|---|---|---|")
     for name in args.nets:
-        step, idle = measure(name, args.cores), collections.Counter()
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:  # cuts are cached
+            step, uncut = pool.starmap(measure, [(name, args.cores), (name, 1)], chunksize=1)
+        idle = collections.Counter()
         work = sum(seconds for _, _, seconds in step)
         for kernel, tasks, seconds in step:
             idle[kernel, tasks] += seconds * (-(-tasks // args.cores) / tasks - 1 / args.cores)
-        span, alone = work / args.cores + idle.total(), sum(seconds for _, _, seconds in measure(name, 1))
+        span, alone = work / args.cores + idle.total(), sum(seconds for _, _, seconds in uncut)
         print(f"| {name} | {work / span:.1f} | {work / alone:.2f} |", flush=True)
         for (kernel, tasks), seconds in idle.most_common(6 if args.kernels else 0):
             print(f"|   {kernel}, {tasks} tasks | {seconds / span:.0%} of the step idle | |")
