@@ -16,7 +16,10 @@ from sketch import conv, dense, shaped
 
 import minicaffe
 from minicaffe import backends
-from minicaffe.backends.cpu.runtime import memory
+from minicaffe.backends.cpu.convolution import winograd
+from minicaffe.backends.cpu.runtime import memory, threads
+from minicaffe.backends.cpu.runtime.compiler import kernel
+from minicaffe.backends.cpu.runtime.tasks import claim
 
 LAYERS = f"""
     in Input > x,label {shaped((16, 3, 24, 24), (16,))}
@@ -45,7 +48,7 @@ def train(solver=None):
     ).hexdigest()
 
 
-@pytest.mark.parametrize("count", [1, 3, 7])
+@pytest.mark.parametrize("count", [1, 3, 7, 16])
 def test_a_seed_gives_the_same_bits_on_any_number_of_threads(count):
     wanted = train()
     minicaffe.set_num_threads(count)
@@ -111,3 +114,34 @@ def test_a_second_process_compiles_nothing():
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     assert "Network initialization done" in done.stderr and done.returncode == 0
     assert "Compiling" not in done.stderr
+
+
+def test_a_weight_gradient_shared_by_planes_has_the_same_bits(monkeypatch):
+    def gradient(count):
+        minicaffe.set_num_threads(count)
+        return winograd.weight_grad(x, dy, 3, (1, 1), winograd.CACHED_TILE, 2).copy()
+
+    def run(function, tasks, *arguments, real=threads.run, **options):
+        counts.extend([tasks] * (function is winograd.correlate))
+        real(function, tasks, *arguments, **options)
+
+    random, counts = np.random.default_rng(0), []
+    x, dy = (random.standard_normal((15, 13, 11, channels), np.float32) for channels in (40, 64))
+    monkeypatch.setattr(threads, "run", run)
+    np.testing.assert_array_equal(gradient(16), gradient(1))
+    assert counts[0] >= 16 > counts[1]
+
+
+@kernel
+def count_tasks(queue, counts):
+    for task in claim(queue):
+        counts[task] += 1
+
+
+@pytest.mark.parametrize("tasks", [2, 3, 4, 9])
+def test_each_task_is_done_once_whether_or_not_every_worker_is_wanted(tasks):
+    minicaffe.set_num_threads(4)
+    counts = np.zeros(tasks, np.int64)
+    for _ in range(50):
+        threads.run(count_tasks, tasks, counts)
+    assert counts.tolist() == [50] * tasks

@@ -74,7 +74,7 @@ def test_a_closure_crosses_to_another_process_whole():
 def test_a_helper_takes_what_the_caller_has_not_come_to(pool, monkeypatch):
     def slowly(variant):
         deadline = time.monotonic() + 120
-        while pool._waiting and time.monotonic() < deadline:
+        while pool._waiting and pool._helpers and time.monotonic() < deadline:
             time.sleep(0.02)
         return "the caller's"
 

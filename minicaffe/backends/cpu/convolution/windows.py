@@ -99,8 +99,9 @@ def _axes(x: np.ndarray, y: np.ndarray, window: Window) -> list[Shape]:
     return list(zip(y.shape[1:3], x.shape[1:3], *window))
 
 
-def _rows_per_task(y: np.ndarray, ys: np.ndarray) -> int:
-    return threads.rows_per_task(len(y) * y.shape[1], y[0, 0].size * (ys.shape[1] - 1))
+def _rows_per_task(y: np.ndarray, ys: np.ndarray, are_summed: bool = False) -> int:
+    cut = threads.rows_per_task if are_summed else threads.rows_to_share
+    return cut(len(y) * y.shape[1], y[0, 0].size * (ys.shape[1] - 1))
 
 
 def _lanes(mode: int, pattern: Pattern, channels: int, dtype: np.dtype[Any]) -> int:
@@ -135,7 +136,7 @@ def _slide(
     )
     rows, each, room, dtype = len(y) * y.shape[1], _rows_per_task(y, ys), 0, float_type(x.dtype)
     if mode == sliding.WEIGHT_GRAD:
-        each = min(each, -(-2 * terms_per_part(rows * y.shape[2]) // y.shape[2]))
+        each = min(_rows_per_task(y, ys, True), -(-2 * terms_per_part(rows * y.shape[2]) // y.shape[2]))
         weights = memory.empty((-(-rows // each), *window.kernel, channels), dtype)
         room = weights[0].size
     elif weights is None:

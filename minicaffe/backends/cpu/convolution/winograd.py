@@ -138,7 +138,7 @@ class _Tiling(NamedTuple):
         count, channels, pixels = len(tiles), image.shape[-1], head(image)
         if planes is None:
             planes = self.buffer(count, channels, dtype or float_type(image.dtype), LINE * (channels >= 256))
-        each = threads.rows_per_task(count, self.planes * channels)
+        each = threads.rows_to_share(count, self.planes * channels)
         steps = (planes.strides[2] // planes.itemsize, planes.strides[1] // planes.itemsize)
         arguments = pixels, head(planes), self.geometry(image, pad, flip)
         sizes = transform_address(role, self.m, self.r, *arguments, finish), tiles.start, count, each, *steps
@@ -179,6 +179,15 @@ def _fits_one_kernel(u: Panels) -> bool:
     return bool(u.view.nbytes <= SMALL_WEIGHTS and u.view.shape[-2] <= UNCUT_DEPTH)
 
 
+def _balanced(count: int, most: int, unit: int) -> int:
+    """Tiles to a task, in whole units, so that many threads finish together."""
+
+    def finish(each: int) -> int:  # each task reads all the weights, which is like one tile more
+        return -(-count // (each * thread_count())) * (-(-each // ROWS) * ROWS + 1)
+
+    return min(range(most, 0, -unit), key=finish) if thread_count() > 2 else most
+
+
 def forward(
     x: np.ndarray,
     w: np.ndarray,
@@ -199,6 +208,7 @@ def forward(
     # Both ways give the same bits, so the thread count may choose between them.
     if _fits_one_kernel(u) and count >= max(2 * ROWS, u.view.nbytes // BYTES_PER_TILE) * thread_count():
         each = even(count, min(MOST_TILES, count // (2 * thread_count())), ROWS)
+        each = _balanced(count, each, ROWS)
         tiling.convolve((INPUT, OUTPUT), x, u, y, pad, each, finish)
         return y
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
@@ -231,7 +241,8 @@ def input_grad(
         u = _transformed(w, dy, m, False, cache, "transposed")
         if _fits_one_kernel(u):
             dx = zeros((len(dy), *size, len(w) * w.shape[-1]), w.dtype)
-            tiling.convolve((OUTPUT_GRAD, INPUT_GRAD), dy, u, dx, pad, MOST_TILES // tiles * tiles, ())
+            each = _balanced(len(dy) * tiles, MOST_TILES // tiles * tiles, tiles)
+            tiling.convolve((OUTPUT_GRAD, INPUT_GRAD), dy, u, dx, pad, each, ())
             return dx
     return forward(dy, w, tuple(r - 1 - p for p in pad), size, m, cache, None, epilogue, flip=True)
 

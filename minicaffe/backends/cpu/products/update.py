@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minicaffe.backends import thread_count
 from minicaffe.backends.cpu.products import sparse
 from minicaffe.backends.cpu.products.gemm import Matrices, even, pack
 from minicaffe.backends.cpu.products.gemm_kernel import BLOCK_FLOATS
@@ -148,9 +149,14 @@ def apply(
             w[:0] if panels.survey is None else panels.survey,
         )
     else:
-        depth, width, span, factors = 0, 64 * LANES, 64 * LANES, (head(contiguous(gradient)), w, w[:0])
+        # A task has at least GROUP rows, so for many threads small weights get short ones.
+        vectors = (
+            threads.rows_to_share(-(-weights.size // LANES), LANES) if thread_count() > 2 else 64 * GROUP
+        )
+        width = span = min(-(-vectors // GROUP), 64) * LANES
+        depth, factors = 0, (head(contiguous(gradient)), w, w[:0])
     height = -(-weights.size // width)
-    band = -(-threads.rows_per_task(height, span) // GROUP) * GROUP
+    band = -(-threads.rows_to_share(height, span) // GROUP) * GROUP
     arrays = (w, head(history[0]), head(history[1]) if len(history) > 1 else w[:0], head(change), *factors)
     sizes, constants = (weights.size, width, depth, band, span), tuple(map(float, update[3:]))
     tasks = -(-height // band) * -(-width // span)

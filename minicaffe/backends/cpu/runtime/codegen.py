@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,14 @@ from minicaffe.backends.cpu.runtime.wrapper import emit_wrapper
 
 class _Library(codegen.JITCodeLibrary):
     """A function's instructions as Numba lowered them, and the libraries of those that it calls."""
+
+    attributes: tuple[str, ...] = ()  # for LLVM
+
+    def add_ir_module(self, module: Any) -> None:
+        for function, attribute in itertools.product(module.functions, self.attributes):
+            if not function.is_declaration:
+                function.attributes.add(attribute)
+        super().add_ir_module(module)
 
     def add_llvm_module(self, module: Any) -> None:
         module.data_layout = self._final_module.data_layout
@@ -71,14 +80,10 @@ def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...], style: st
     # Kernels allocate nothing, so they need no reference counting, and they never divide by zero.
     flags.nrt, flags.error_model, flags.forceinline = False, "numpy", style == "inlined"
     flags.boundscheck = bool(numba.config.BOUNDSCHECK)
+    library = _context().codegen().create_library(function.__qualname__)
+    library.attributes = ("optsize", "noinline") if style == "compact" else ()
     contexts = _context().typing_context, _context()
-    lowered = compiler.compile_extra(
-        *contexts, function, arguments, None, flags, {}, pipeline_class=_Compiler
-    )
-    if style == "compact":
-        for attribute in "optsize", "noinline":
-            lowered.library.get_function(lowered.fndesc.llvm_func_name).add_function_attribute(attribute)
-    return lowered
+    return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library, _Compiler)
 
 
 def declare_subroutine(function: Callable[..., Any], style: str) -> None:
