@@ -57,15 +57,19 @@ class CompilePool:
             "stdin": subprocess.PIPE,
             "stdout": subprocess.PIPE,
             "stderr": subprocess.DEVNULL,
+            "cwd": Path(sys.executable or "").anchor or None,  # Windows cannot delete a process's folder
         }
         # Away from the terminal, whose signals are for the caller.
         options |= {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NO_WINDOW", 0)}
         environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         with self._changed, contextlib.suppress(OSError, RuntimeError):  # no more processes, or threads
+            path = list(map(os.path.abspath, sys.path))
             while len(self._helpers) < min(count, capacity()) and not self._is_broken:
                 helper = subprocess.Popen([sys.executable, "-P", "-c", _MAIN], env=environment, **options)
                 self._helpers.append(helper)
-                threading.Thread(target=self._feed, args=(helper,), daemon=True, name="minicaffe").start()
+                threading.Thread(
+                    target=self._feed, args=(helper, path), daemon=True, name="minicaffe"
+                ).start()
 
     def compile(self, variants: Iterable[Variant]) -> Iterable[tuple[Variant, ObjectCode]]:
         """Each variant with its code, as they are finished. Those that helpers failed in are left out."""
@@ -97,7 +101,7 @@ class CompilePool:
         for helper in list(self._helpers):
             helper.kill()
 
-    def _feed(self, helper: Any) -> None:
+    def _feed(self, helper: Any, path: list[str]) -> None:
         def exchange(message: Any) -> Any:
             pickle.dump(message, helper.stdin)
             helper.stdin.flush()
@@ -105,7 +109,7 @@ class CompilePool:
 
         variant = None
         try:
-            exchange(sys.path)  # its answer says that it is ready
+            exchange(path)  # its answer says that it is ready
             while variant := self._take(helper):
                 code = exchange(variant.pack())
                 with self._changed:
