@@ -246,8 +246,7 @@ def multiplier(may_copy: bool, pairs: bool) -> Any:
             table(ROW_TABLE),
             table(MOST_DEPTH),
         )
-        for i in range(cut.block_m + ROWS):
-            p_rows[i] = i * ((cut.block_n + LANES - 1) // LANES * LANES + 16)
+        p_pitch = (cut.block_n + LANES - 1) // LANES * LANES + 16
         if may_copy or pairs:
             copy_rows, b_depths, b_columns = table(ROW_TABLE), table(MOST_DEPTH), table(MOST_COLUMNS)
             row_depths, strip_depths = table(MOST_DEPTH), table(MOST_DEPTH)  # in the two kinds of copy
@@ -261,6 +260,8 @@ def multiplier(may_copy: bool, pairs: bool) -> Any:
             height, width = min(cut.block_m, cut.m - row), min(cut.block_n, cut.n - column)
             _row_offsets(a_rows, axes, A_ROWS, row, height)
             _row_offsets(c_rows, axes, C_ROWS, row, height)
+            for i in range(height + ROWS):  # skipping zeros leaves no sums beyond the last row
+                p_rows[i] = min(i, height - 1) * p_pitch
             if may_copy or pairs:
                 offsets(b_columns, axes, B_COLUMNS, column, 0 if cut.panel_step else width)
             a_matrix, b_matrix = at(a, _offset(axes, A_BATCH, batch)), at(b, _offset(axes, B_BATCH, batch))
