@@ -145,8 +145,13 @@ class BlobVec(list[Blob]):
         self[-1].reshape(*dims)
 
 
+def is_within_limits(shape: Shape | None) -> bool:
+    """A quick test that most shapes pass. `check_size` judges the others."""
+    return not shape or (len(shape) <= MAX_AXES and min(shape) > 0 and math.prod(shape) <= MAX_VALUES)
+
+
 def check_size(what: str, shape: Shape | None) -> None:
-    if shape is None:
+    if shape is None or is_within_limits(shape):
         return
     if len(shape) > MAX_AXES:
         raise CaffeError(f"{what} would have {len(shape)} axes, and the limit is {MAX_AXES}")

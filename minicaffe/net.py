@@ -12,7 +12,7 @@ import numpy as np
 
 from minicaffe import seeds
 from minicaffe.blob import BlobVec
-from minicaffe.engine import report
+from minicaffe.engine import borrowing, report
 from minicaffe.engine.batching import Arrays, batches, joined
 from minicaffe.engine.contents import Contents, contents_of, put_contents
 from minicaffe.engine.engine import Engine
@@ -28,6 +28,7 @@ from minicaffe.graph import Graph
 from minicaffe.proto.caffe_pb2 import TEST, TRAIN
 
 Callback = Callable[[int], object]
+_INPUT_WORDS, _DIFF_WORDS = ("Input blob", "inputs", "Input"), ("Top diff", "outputs", "Diff")
 
 
 class NetLayer:
@@ -139,11 +140,14 @@ class Net:
 
     def _forward_given(self, first: int, last: int, inputs: Mapping[str, Any], names: list[str]) -> Arrays:
         blobs, results = self.blobs, {}
-        if inputs:
-            self._check_given(inputs, self.inputs, "Input blob", "inputs", "Input")
+        size = self._check_given(inputs, self.inputs, _INPUT_WORDS) if inputs else 0
+        if size >= borrowing.LARGE and not self.is_observed:
+            self.check_ready(first, last)
+            borrowing.forward_with(self.engine, first, last, {blobs[name]: x for name, x in inputs.items()})
+        else:
             for name in inputs:
                 blobs[name].data_slot.write(inputs[name])
-        self._forward_range(first, last, False)
+            self._forward_range(first, last, False)
         for name in names:
             results[name] = blobs[name].copy_data()
         return results
@@ -168,7 +172,7 @@ class Net:
         self, start: int, end: int, tops: Mapping[str, Any], names: list[str], wanted: list[str]
     ) -> Arrays:
         if tops:
-            self._check_given(tops, self.outputs, "Top diff", "outputs", "Diff")
+            self._check_given(tops, self.outputs, _DIFF_WORDS)
         for name, values in tops.items():
             self.blobs[name].diff[...] = values
         self.backward_range(start, end, wanted=[self._blobs.index(self.blobs[name]) for name in wanted])
@@ -180,20 +184,20 @@ class Net:
             raise ValueError(f"the net has no layer {quoted(name)}; {cure}")
         return self._layer_indices[name]
 
-    def _check_given(
-        self, arrays: Mapping[str, Any], names: list[str], kind: str, side: str, short: str
-    ) -> None:
-        """Keyword arrays. The messages begin as pycaffe's do."""
+    def _check_given(self, arrays: Mapping[str, Any], names: list[str], words: tuple[str, str, str]) -> int:
+        """Gives the count of values in these keyword arrays. The messages begin as pycaffe's do."""
+        size, (kind, side, short) = 0, words
         if arrays.keys() != {*names}:
             raise CaffeError(
                 f"{kind} arguments do not match net {side}.",
                 help=f"the {side} are {', '.join(names) or 'none'}",
             )
         for name, values in arrays.items():
-            given = values.shape if type(values) is np.ndarray else np.shape(values)
             wanted = self.blobs[name].shape
-            if given == wanted:
+            if type(values) is np.ndarray and values.shape == wanted:
+                size += values.size
                 continue
+            given = np.shape(values)
             spreads = len(given) <= len(wanted) and all(
                 a in (1, b) for a, b in zip(given[::-1], wanted[::-1])
             )
@@ -202,6 +206,7 @@ class Net:
                 sizes = f"{quoted(name)} is {shape_text(wanted)}, and the array is {shape_text(given)}"
                 message = f"{short} {fault}: {sizes}"
                 raise CaffeError(message, help=f"first call net.blobs[{name!r}].reshape(*array.shape)")
+        return size
 
     def forward_range(self, first: int, last: int, training: bool = False) -> float:
         """Run those layers, by their indices, and give their loss. In `training`, an update will follow."""

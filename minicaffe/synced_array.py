@@ -158,9 +158,13 @@ class SyncedArray:
         """As in Caffe, the flat contents stay unless they outgrow the buffer."""
         if shape == self.shape:
             return
+        if self.is_blank and self._buffer is None:  # as most diffs are
+            self.shape = shape
+            self.version = self.changes.latest = next(_clock)
+            return
         room = math.prod(self.shape) if self._buffer is None else len(self._buffer)
         self.shape, self.host_may_be_dirty = shape, True
-        self.touch()
+        self.version = self.changes.latest = next(_clock)
         if self.fill or math.prod(shape) > room:
             self.clear()
         elif self._host is not None:

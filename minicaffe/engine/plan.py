@@ -43,6 +43,14 @@ class Pass:
         self.plan, self.execution, self.input_stamps = plan, execution, input_stamps
         self.param_stamps: list[int] = []
 
+    def copy_of(self, synced: SyncedArray) -> Array | None:
+        """Its own copy of what an input blob holds now, if it has one."""
+        for index, read in self.plan.data_inputs:
+            value = self.plan.copied[index]
+            if read is synced and (self.input_stamps[index], value.shape) == (synced.version, synced.shape):
+                return self.execution.arrays[value]
+        return None
+
     def changed_blobs(self) -> set[SyncedArray]:
         plan, execution = self.plan, self.execution
         changed = {synced for i, synced in plan.data_inputs if synced.version != self.input_stamps[i]}

@@ -106,7 +106,7 @@ class Segment:
         self._span = slice(nodes[0].index, nodes[-1].index + 1)
         self._indices = frozenset(node.index for node in nodes)
         self._bottoms = _read_first(nodes)
-        self._bottom_blobs = [state.blobs[blob] for blob in self._bottoms]
+        self.bottom_blobs = [state.blobs[blob] for blob in self._bottoms]
         roles = state.roles
         self._writers = {b: node.index for node in nodes for b in node.top_ids if b in roles.in_place}
         later = (blob for node in state.graph.nodes[self._span.stop :] for blob in node.bottom_ids)
@@ -145,7 +145,7 @@ class Segment:
         states = tuple(self._state_shapes()) if state.carried else ()
         exact = _NO_NODES if executor.ops.compiles else binding.counting_nodes(state, training)
         blanks = self._blank_diffs() if needs else ()
-        shapes = tuple(map(_shape, self._bottom_blobs))
+        shapes = tuple(map(_shape, self.bottom_blobs))
         request = Request(executor, binding.layout_epoch, shapes, states, exact, blanks)
         cache = self._step if needs else self._forward
         if plan := cache.find(request, binding.steady_epoch):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minicaffe.backends.ops import Shape
-from minicaffe.blob import check_size
+from minicaffe.blob import check_size, is_within_limits
 from minicaffe.errors import CaffeError, quoted, shape_text
 from minicaffe.layers.base import Layer, Param
 from minicaffe.proto.caffe_pb2 import LayerParameter
@@ -52,13 +52,14 @@ class Node:
         tops, params = (
             (self.top_shapes, self.params) if shapes == self.bottom_shapes else self._shapes_for(shapes)
         )
-        for part, (param, shape) in enumerate(zip(params, held)):
+        wanted_shapes = [param.shape for param in params]
+        for part, (param, shape) in enumerate(() if wanted_shapes == held else zip(params, held)):
             is_shared = self.owners[part] != (self.index, part)  # the owner may shape it otherwise
             if param.shape != shape and not (is_shared and math.prod(shape) == math.prod(param.shape)):
                 bottoms, wanted = " and ".join(map(shape_text, shapes)), shape_text(param.shape)
                 message = f"blob {part} is {shape_text(shape)}, but a bottom of {bottoms} needs {wanted}"
                 raise CaffeError(message, help="give the net an input of the size that it was built for")
-        return tops, [param.shape for param in params]
+        return tops, wanted_shapes
 
     def _shapes_for(self, shapes: list[Shape]) -> tuple[list[Shape], list[Param]]:
         tops = self.layer.shapes(*shapes)
@@ -69,7 +70,9 @@ class Node:
                 f"it has {len(self.tops)} tops, but with these settings makes {len(tops)}", field=("top",)
             )
         for name, shape in zip(self.tops, tops):
-            check_size(f"top {quoted(name)}", shape)
+            if not is_within_limits(shape):
+                check_size(f"top {quoted(name)}", shape)
         for index, param in enumerate(() if params is self.params else params):
-            check_size(f"blob {index}", param.shape)
+            if not is_within_limits(param.shape):
+                check_size(f"blob {index}", param.shape)
         return tops, params

@@ -66,7 +66,8 @@ class Sliding(Layer):
 
     def parts(self, x: Shape) -> tuple[Shape, int, Shape]:
         """The batch axes, the channel count and the spatial axes."""
-        axis = self.axis(self.channel_axis, x, f"{self.param_name}.axis")
+        if not 0 <= (axis := self.channel_axis) < len(x):
+            axis = self.axis(axis, x, f"{self.param_name}.axis")
         return x[:axis], x[axis], x[axis + 1 :]
 
     def output_size(self, size: Shape) -> Shape:
@@ -75,7 +76,7 @@ class Sliding(Layer):
     def top_shape(self, x: Shape, channels: int) -> Shape:
         batch, _, size = self.parts(x)
         result = self.output_size(size)
-        if min((*size, *result), default=1) < 1:
+        if size and min(*size, *result) < 1:
             window = self.window(len(size))
             message = (
                 f"a {shape_text(window.extent)} kernel with pad {shape_text(window.pad)} "
@@ -140,14 +141,19 @@ class Convolution(Sliding):
         for index, shape in enumerate(bottoms):
             if shape != bottoms[0]:
                 raise wrong_shape(self, index, shape, f"be {shape_text(bottoms[0])}, like the first")
-        outputs, _ = self.outputs_and_groups(self.parts(bottoms[0])[1])
-        return [self.top_shape(bottoms[0], outputs)] * self.count
+        if (channels := self.parts(bottoms[0])[1]) not in self._outputs:  # scripts reshape for every image
+            self._outputs[channels] = self.outputs_and_groups(channels)[0]
+        return [self.top_shape(bottoms[0], self._outputs[channels])] * self.count
 
     def params(self, x: Shape, *others: Shape) -> list[Param]:
         _, channels, size = self.parts(x)
-        if (key := (channels, len(size))) not in self._params:  # scripts reshape for every image
+        if (key := (channels, len(size))) not in self._params:
             self._params[key] = self._params_for(*key)
         return self._params[key]
+
+    @functools.cached_property
+    def _outputs(self) -> dict[int, int]:
+        return {}
 
     @functools.cached_property
     def _params(self) -> dict[tuple[int, int], list[Param]]:

@@ -22,14 +22,17 @@ class PReLU(Layer):
     family = Family.ACTIVATION
     keeps_positions = True
 
+    def setup(self) -> None:
+        settings = self.spec.prelu_param
+        self.filler = settings.filler if settings.HasField("filler") else FillerParameter(value=0.25)
+        self.is_shared = settings.channel_shared
+
     def shapes(self, x: Shape) -> Shape:
         need_axes(self, 0, x, 2)
         return x
 
     def params(self, x: Shape) -> list[Param]:
-        settings = self.spec.prelu_param
-        filler = settings.filler if settings.HasField("filler") else FillerParameter(value=0.25)
-        return [Param(() if settings.channel_shared else x[1:2], filler)]
+        return [Param(() if self.is_shared else x[1:2], self.filler)]
 
     def forward(self, run: Run, x: Array, slopes: Array) -> tuple[Array, tuple[Array, Array]]:
         return run.ops.rectify(x, slopes if slopes.ndim else slopes + run.xp.zeros(x.shape[1], x.dtype)), (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -23,6 +22,8 @@ from minicaffe.program.trace import Tracer
 Needs = Sequence[Sequence[bool]]  # for each node: which of its inputs want a diff
 Owners = Sequence[Sequence[tuple[int, int]]]  # for each parameter of each node: the first that has its array
 _KEY = np.dtype(np.uint64)  # for show: each back end has its own kind
+# A net is traced again for each new shape, and these take three times as long to make as to look up.
+_address, _origin = functools.cache(Address), functools.lru_cache(maxsize=1 << 14)(Origin)
 
 
 @dataclasses.dataclass(slots=True)
@@ -97,6 +98,20 @@ class _TracedRun(Run):
         return self.key
 
 
+class _Blaming(functools.partial[CaffeError]):
+    """Adds a layer's name and position to an error, and as a context, to those that are raised within."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, CaffeError):
+            raise self(error) from error.__cause__
+        if isinstance(error, Untraceable):
+            refusal = CaffeError("it looks at its arrays' values", help="set is_pure = False in its class")
+            raise self(refusal) from error
+
+
 class Lowering:
     """Traces layers one after another. `shapes` has those of the blobs, parameters and states it reads."""
 
@@ -120,10 +135,10 @@ class Lowering:
         return self._inputs[address]
 
     def _blob(self, index: int) -> Tensor:
-        return self._blobs[index] if index in self._blobs else self._input(Address(DATA, index))
+        return self._blobs[index] if index in self._blobs else self._input(_address(DATA, index))
 
     def _param(self, node: Node, part: int, is_edited: bool) -> Tensor:
-        address, tracer = Address(PARAM, *self.owners[node.index][part]), self.tracer
+        address, tracer = _address(PARAM, *self.owners[node.index][part]), self.tracer
         if address in self._statistics:
             return self._statistics[address]
         return Tensor(tracer.weight_ops.param(address, self.shapes[address], tracer.dtype, is_edited))
@@ -135,18 +150,11 @@ class Lowering:
         args = self._inputs[address].value, len(self.trace.random_nodes) - 1
         return Tensor(self.tracer.append("key", args, [((), _KEY)])[0])
 
-    @contextlib.contextmanager
-    def _within(self, node: Node, is_backward: bool) -> Iterator[None]:
+    def _within(self, node: Node, is_backward: bool) -> _Blaming:
         allows_bfloat16 = node.layer.allows_bfloat16 and not any(node.loss_weights)
-        self.tracer.origin = Origin(node.index, node.name, is_backward, allows_bfloat16)
-        self.tracer.blame = functools.partial(self.graph.blame, node)
-        try:
-            yield
-        except CaffeError as error:
-            raise self.graph.blame(node, error) from error.__cause__
-        except Untraceable as error:
-            refusal = CaffeError("it looks at its arrays' values", help="set is_pure = False in its class")
-            raise self.graph.blame(node, refusal) from error
+        self.tracer.origin = _origin(node.index, node.name, is_backward, allows_bfloat16)
+        self.tracer.blame = blaming = _Blaming(self.graph.blame, node)
+        return blaming
 
     def _owned(self, x: Any) -> Tensor:
         """`x` as a blob may hold it: in no memory that belongs to a parameter or to another program."""
@@ -181,7 +189,7 @@ class Lowering:
 
     def _run_forward(self, node: Node) -> None:
         state, index, trace = list[Tensor](), node.index, self.trace
-        while (address := Address(STATE, index, len(state))) in self.shapes:
+        while (address := _address(STATE, index, len(state))) in self.shapes:
             state.append(self._input(address))
         run = self._call(node, list(map(self._blob, node.bottom_ids)), state or None)
         for part, array in enumerate(run.state or ()):
@@ -194,7 +202,7 @@ class Lowering:
         for blob, top in zip(node.top_ids, trace.calls[index].tops):
             self._blobs[blob] = top
             if self.roles.roots[blob] == blob:
-                trace.results[Address(DATA, blob)] = top.value
+                trace.results[_address(DATA, blob)] = top.value
             elif blob in self.roles.reshaped:
                 trace.views[blob] = top.shape
         if len(node.tops) > 1:
@@ -204,12 +212,14 @@ class Lowering:
         self, node: Node, bottoms: list[Tensor], state: Any, key: Any = None, is_edited: bool = False
     ) -> Run:
         params = [self._param(node, part, is_edited) for part in range(len(node.params))]
-        top_shapes, param_shapes = node.infer([x.shape for x in bottoms], [x.shape for x in params])
+        held = [x.shape for x in params]
+        top_shapes, param_shapes = node.infer([x.shape for x in bottoms], held)
         run = _TracedRun(cast(Ops, self.tracer), key, 0, state)
         if key is None:
             del run.key
             run.make_key = functools.partial(self._key, node)
-        tops, saved = node.layer.forward(run, *bottoms, *map(self.tracer.reshape, params, param_shapes))
+        shaped = params if param_shapes == held else map(self.tracer.reshape, params, param_shapes)
+        tops, saved = node.layer.forward(run, *bottoms, *shaped)
         tops = list(map(self._owned, as_list(tops)))
         if [top.shape for top in tops] != top_shapes:
             gave, said = (" and ".join(map(shape_text, s)) for s in ([x.shape for x in tops], top_shapes))
