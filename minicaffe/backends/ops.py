@@ -139,13 +139,31 @@ class Ops(ABC):
         """`rows[index]`, for an index that is in range."""
         return self.xp.take(rows, index, axis=0)
 
+    def pick(self, rows: Array, classes: Array) -> Array:
+        """Each row's value for its class. Classes are whole numbers in range, of the rows' type."""
+        return self.xp.take_along_axis(rows, classes.astype(np.int32)[:, None], 1)[:, 0]
+
+    def pick_grad(self, dy: Array, classes: Array, count: int) -> Array:
+        """Rows of `count` zeros, with `dy` in each one's class. It has a value for each, or one for all."""
+        return self.xp.where(classes[:, None] == self.xp.arange(count), dy.reshape(-1, 1), 0)
+
+    def top_places(self, rows: Array, count: int) -> Array:
+        """Where each row's `count` largest are, largest first, as floats. Of equal values, the later wins."""
+        xp, size = self.xp, rows.shape[1]
+        if count == 1:  # argmax takes the first of equals
+            return (size - 1 - rows[:, ::-1].argmax(axis=1, keepdims=True)).astype(self.dtype)
+        # With the losers all made equal, there is little left to sort.
+        least = xp.partition(rows, size - count, axis=1)[:, size - count, None]
+        order = xp.argsort(xp.where(rows < least, -np.inf, rows), axis=1, stable=True)
+        return order[:, : -count - 1 : -1].astype(self.dtype)
+
     @abstractmethod
     def scatter_add(self, rows: Array, index: Array, count: int) -> Array:
         """`count` rows, of which row i sums the `rows[j]` with `index[j] == i`: the gradient of indexing."""
 
     @abstractmethod
     def check(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
-        """If any of `bad` is true, raise `error` of the first such value, at once or after the pass."""
+        """If any of `bad` is not zero, raise `error` of the first such value, at once or after the pass."""
 
     def scan(
         self,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,9 +19,6 @@ from minicaffe.program.interpreter import Arrays
 from minicaffe.program.ir import DATA, DIFF, KEYS, LOSS, PARAM, PARAM_DIFF, STATE, Address, Program, Value
 from minicaffe.program.lower import Trace
 from minicaffe.synced_array import UNSTABLE, Changes, Snapshot, SyncedArray
-
-_source = operator.attrgetter("source")
-_may_be_dirty = operator.attrgetter("host_may_be_dirty")
 
 
 class Wants(NamedTuple):
@@ -54,10 +50,11 @@ class Pass:
     def changed_blobs(self) -> set[SyncedArray]:
         plan, execution = self.plan, self.execution
         changed = {synced for i, synced in plan.data_inputs if synced.version != self.input_stamps[i]}
-        if list(map(_source, plan.data)).count(execution) < len(plan.data) or any(
-            map(_may_be_dirty, plan.data)
-        ):
-            changed.update(synced for synced in plan.data if not synced.comes_from(execution))
+        for synced in plan.data:
+            if (synced.source is not execution or synced.host_may_be_dirty) and not synced.comes_from(
+                execution
+            ):
+                changed.add(synced)
         return changed
 
     def changed_params(self) -> set[int]:
@@ -224,8 +221,7 @@ class Plan:
             watched = self.show(execution, is_new)
             remember(record)
             self.executable.run(arrays)
-            self._store(state, execution)
-            record.param_stamps = self.binding.stamps
+            self.store(state, record)
         except BaseException:
             self.abandon(state, execution)
             raise
@@ -255,18 +251,20 @@ class Plan:
             blob.own_shape = shape
         return watched
 
-    def _store(self, state: NetState, execution: Execution) -> None:
-        ops, arrays = self.executor.ops, execution.arrays
+    def store(self, state: NetState, record: Pass) -> None:
+        """Put the statistics, gradients and states that a run gave in their places."""
+        ops, arrays = self.executor.ops, record.execution.arrays
         for address, value in self.to_params:
             state.at(address).set(ops, arrays[value])
         if self.assigned and not ops.compiles:
             self.binding.restamp()
+        record.param_stamps = self.binding.stamps
         if self.states:
             state.carried = state.carried | carried_states(self.states, lambda value: ops.copy(arrays[value]))
 
     def abandon(self, state: NetState, execution: Execution) -> None:
         """After a failure only the inputs are sound. A forward pass's blobs can be rebuilt from them."""
-        ops = self.executor.ops
+        ops, state.replay = self.executor.ops, None
         execution.arrays = {value: execution.arrays[value] for value in self.copied}
         self.executable.release()
         if self.foreign:

@@ -183,14 +183,16 @@ class Segment:
         is_repeat = state.last_plan is plan
         arrays = plan.run(state, self.remember)
         state.counts.add_pass(self._indices)
-        if is_repeat and not (training or needs or binding.changing or plan.to_params):
-            self.start_replay()
+        if is_repeat and not (training or needs or binding.changing):
+            self.start_replay(stores=True)
         return 0.0 if plan.loss is None else float(arrays[plan.loss])
 
-    def start_replay(self) -> Replay | None:
+    def start_replay(self, stores: bool) -> Replay | None:
         """Of the pass that it has just run."""
         state, record = self.state, self.state.latest[self._span.start]
-        replay = state.replay = Replay(state, record, self._indices) if can_replay(state, record) else None
+        replay = state.replay = (
+            Replay(state, record, self._indices, stores) if can_replay(state, record) else None
+        )
         return replay
 
     def remember(self, record: Pass) -> None:
@@ -272,19 +274,38 @@ class Segment:
         return outdated
 
     def backward(self, executor: Executor, needs: Needs, training: bool = False) -> None:
+        state, key = self.state, (self, executor, needs, training)
+        if ahead := state.replay:
+            if (
+                ahead.backward
+                and ahead.backward[0] == key
+                and _is_unedited(ahead.record)
+                and ahead.backward[1].run() is not None
+            ):
+                return
+            ahead.backward = None
         plan, records = self.backward_plan(executor, needs, training)
         if len(records) == 1:
             foreign = records[0].execution.fetch_all(plan.foreign)
         else:
             foreign = [_provider(records, value).execution.fetch(value) for value in plan.foreign]
-        plan.run(self.state, _forget, foreign)
+        own: list[Pass] = []
+        plan.run(state, own.append, foreign)
+        if (
+            ahead
+            and ahead.plan.binding is self.binding
+            and all(value in ahead.record.execution.arrays for value in plan.foreign)
+            and can_replay(state, own[0])
+            and _is_unedited(ahead.record)
+        ):
+            ahead.backward = key, Replay(state, own[0], _NO_NODES)
 
 
 _NO_NODES: frozenset[int] = frozenset()
 
 
-def _forget(record: Pass) -> None:
-    pass
+def _is_unedited(record: Pass) -> bool:
+    return not (record.changed_blobs() or record.changed_params())
 
 
 def _provider(records: Sequence[Pass], value: Value) -> Pass:

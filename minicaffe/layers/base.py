@@ -209,14 +209,20 @@ class Layer:
 
     def indices(self, run: Run, values: Array, limit: int, what: str, ignore: int | None = None) -> Array:
         """Float labels or indices as integers in [0, limit). Any that equal `ignore` become 0."""
+        return self.whole_numbers(run, values, limit, what, ignore).astype(run.xp.int32)
+
+    def whole_numbers(
+        self, run: Run, values: Array, limit: int, what: str, ignore: int | None = None
+    ) -> Array:
+        """The same, still as floats."""
         xp = run.xp
         whole = xp.trunc(values)
         last = float(np.floor(np.nextafter(run.ops.dtype.type(limit), 0))) if limit else np.nan
         nearest = xp.minimum(xp.maximum(whole, 0), last)
         # A scaled label would be cut to class 0, and score as right.
-        bad = nearest != (values if what == "label" else whole)
+        bad = (nearest != (values if what == "label" else whole)).astype(nearest.dtype)
         if ignore is not None:
-            bad, nearest = bad & (kept := whole != ignore), xp.where(kept, nearest, 0)
+            bad, nearest = bad * (whole != ignore), nearest * (whole != ignore)
 
         def error(value: float) -> CaffeError:
             if what == "label" and value % 1 > 0:
@@ -227,7 +233,7 @@ class Layer:
             return CaffeError(message, layer=self.spec.name)
 
         run.ops.check(bad, values, error)
-        return nearest.astype(xp.int32)
+        return nearest
 
 
 class Source(Layer):

@@ -31,6 +31,10 @@ def _rows(run: Run, x: Array) -> Array:
     return run.ops.reshape(x, (x.shape[0], math.prod(x.shape[1:])))
 
 
+def _log(xp: Any, x: Array) -> Array:
+    return xp.log(x)
+
+
 class Loss(Layer):
     """Unless a type says otherwise, each bottom has one value for each value of the first."""
 
@@ -86,7 +90,12 @@ class SigmoidCrossEntropyLoss(Loss):
             terms, count = xp.where(kept, terms, 0), kept.sum(dtype=x.dtype)
         mode = normalization(self.spec.loss_param, LossParameter.BATCH_SIZE)
         divisor = normalizer(run, mode, x.shape[0], math.prod(x.shape[1:]), count)
-        return terms.sum() / divisor, (x, targets, kept, divisor)
+        return run.ops.total(identity, tuple(range(x.ndim)), terms).reshape(()) / divisor, (
+            x,
+            targets,
+            kept,
+            divisor,
+        )
 
     def backward(self, run: Run, saved: tuple[Any, ...], dy: Array) -> list[Array]:
         x, targets, kept, divisor = saved
@@ -105,8 +114,8 @@ class ItemLoss(Loss):
         return ()
 
     def truth(self, run: Run, rows: Array, labels: Array) -> Array:
-        """A column of each item's class."""
-        return self.indices(run, labels.reshape(rows.shape[0], 1), rows.shape[1], "label")
+        """Each item's class, as a float."""
+        return self.whole_numbers(run, labels.reshape(rows.shape[0]), rows.shape[1], "label")
 
 
 @register("MultinomialLogisticLoss")
@@ -116,8 +125,8 @@ class MultinomialLogisticLoss(ItemLoss):
     def forward(self, run: Run, x: Array, labels: Array) -> tuple[Array, tuple[Array, Array, Shape]]:
         rows = _rows(run, x)
         truth = self.truth(run, rows, labels)
-        chosen = run.xp.maximum(run.xp.take_along_axis(rows, truth, 1), SMALLEST_PROBABILITY)
-        return -run.xp.log(chosen).sum() / item_count(x), (truth, chosen, x.shape)
+        chosen = run.xp.maximum(run.ops.pick(rows, truth), SMALLEST_PROBABILITY)
+        return -run.ops.total(_log, (0,), chosen).reshape(()) / item_count(x), (truth, chosen, x.shape)
 
     def backward(self, run: Run, saved: tuple[Array, Array, Shape], dy: Array) -> list[Array]:
         truth, chosen, shape = saved
@@ -233,7 +242,7 @@ class InfogainLoss(Judged):
         matrix = run.ops.asarray(self.stored) if matrix is None else matrix
         weights = kept / normalizer(run, self.mode, outer, inner, kept.sum())
         gains, p = (
-            run.ops.take(matrix.reshape(x.shape[axis], -1), truth) * weights[:, None],
+            run.ops.take(matrix.reshape(x.shape[axis], -1), truth.astype(xp.int32)) * weights[:, None],
             run.ops.softmax(rows, 1),
         )
         loss = -(gains * xp.log(xp.maximum(p, SMALLEST_PROBABILITY))).sum()

@@ -95,10 +95,10 @@ class ArgMax(Layer):
             rows = xp.moveaxis(x, self.settings.axis, -1)
         else:
             rows = run.ops.reshape(x, (x.shape[0], math.prod(x.shape[1:])))
-        places = _largest(xp, rows, self.top_k)
-        parts = [places.astype(x.dtype)]
+        flat = run.ops.reshape(rows, (math.prod(rows.shape[:-1]), rows.shape[-1]))
+        parts = [run.ops.top_places(flat, self.top_k).reshape(*rows.shape[:-1], self.top_k)]
         if self.settings.out_max_val:
-            parts.append(xp.take_along_axis(rows, places, -1))
+            parts.append(xp.take_along_axis(rows, parts[0].astype(xp.int32), -1))
         if along_axis:
             return xp.moveaxis(parts[-1], -1, self.settings.axis), None
         return xp.stack(parts, 1).reshape(self.shapes(x.shape)), None
@@ -114,12 +114,3 @@ class ArgMax(Layer):
         if settings.HasField("axis"):
             return y
         return (b.concat([y, values], 1) if settings.out_max_val else y).unsqueeze(*range(3, rank))
-
-
-def _largest(xp: Any, rows: Array, count: int) -> Array:
-    size = rows.shape[-1]
-    if count == 1:
-        return size - 1 - rows[..., ::-1].argmax(axis=-1, keepdims=True)  # argmax takes the first of equals
-    # With the losers all made equal, there is little left to sort.
-    least = xp.partition(rows, size - count, axis=-1)[..., size - count, None]
-    return xp.argsort(xp.where(rows < least, -math.inf, rows), axis=-1, stable=True)[..., : -count - 1 : -1]

@@ -22,8 +22,8 @@ def _softmax_grad(xp: Any, y: Array, dy: Array, along_y: Array) -> Array:
     return y * (dy - along_y)
 
 
-def _where_equal(xp: Any, a: Array, b: Array, value: Array) -> Array:
-    return (a == b) * value
+def _weighted_surprise(xp: Any, p: Array, weight: Array) -> Array:
+    return -xp.log(xp.maximum(p, SMALLEST_FLOAT)) * weight
 
 
 def _less_one_where_equal(xp: Any, p: Array, a: Array, b: Array) -> Array:
@@ -32,8 +32,9 @@ def _less_one_where_equal(xp: Any, p: Array, a: Array, b: Array) -> Array:
 
 def one_hot(run: Run, truth: Array, classes: int, value: Array) -> Array:
     """Rows that hold `value` in the places that the column `truth` gives, and elsewhere 0."""
-    numbers = run.xp.arange(classes, dtype=value.dtype)
-    return run.ops.elementwise(_where_equal, truth.astype(value.dtype), numbers, value)
+    return run.ops.pick_grad(
+        value.reshape(value.size), truth.astype(value.dtype).reshape(truth.size), classes
+    )
 
 
 def ignored_label(settings: Any) -> int | None:
@@ -102,11 +103,15 @@ class Judged(Layer):
         return scores[axis]
 
     def by_position(self, run: Run, scores: Array, labels: Array) -> tuple[Array, Array, Array]:
-        """The scores as a row for each position, each row's class, and 1 or 0 for whether it counts."""
+        """The scores as a row for each position, each row's class as a float, and 1 or 0 if it counts."""
         classes, labels = scores.shape[self.class_axis], run.ops.reshape(labels, (labels.size,))
         rows = run.ops.reshape(run.xp.moveaxis(scores, self.class_axis, -1), (labels.size, classes))
         kept = run.xp.ones_like(labels) if self.ignored is None else run.xp.trunc(labels) != self.ignored
-        return rows, self.indices(run, labels, classes, "label", self.ignored), kept.astype(scores.dtype)
+        return (
+            rows,
+            self.whole_numbers(run, labels, classes, "label", self.ignored),
+            kept.astype(scores.dtype),
+        )
 
     def like_scores(self, run: Run, rows: Array, shape: Shape) -> Array:
         """The reverse of `by_position`."""
@@ -147,20 +152,19 @@ class SoftmaxWithLoss(Judged):
         outer, inner = math.prod(scores.shape[:axis]), math.prod(scores.shape[axis + 1 :])
         weights = kept / normalizer(run, self.mode, outer, inner, kept.sum())
         if self.class_weights is not None:
-            weights = weights * run.ops.take(run.ops.asarray(self.class_weights), truth)
+            weights = weights * run.ops.take(run.ops.asarray(self.class_weights), truth.astype(xp.int32))
         p = run.ops.softmax(rows, 1)
-        logs = xp.log(xp.maximum(p[xp.arange(len(p)), truth], SMALLEST_FLOAT))
+        loss = run.ops.total(_weighted_surprise, (0,), run.ops.pick(p, truth), weights).reshape(())
         if self.smoothing:
-            spread = xp.log(xp.maximum(p, SMALLEST_FLOAT)).sum(axis=1) * (self.smoothing / p.shape[1])
-            logs = logs * (1 - self.smoothing) + spread
-        loss = (-logs * weights).sum()
+            spread = run.ops.total(_weighted_surprise, (0, 1), p, weights[:, None]).reshape(())
+            loss = loss * (1 - self.smoothing) + spread * (self.smoothing / p.shape[1])
         extra = [self.like_scores(run, p, scores.shape)] if len(self.spec.top) > 1 else []
         return [loss, *extra], (p, truth, weights, scores.shape)
 
     def backward(self, run: Run, saved: Any, dloss: Array, *_: Array) -> Array:
         p, truth, weights, shape = saved
         numbers = run.xp.arange(p.shape[1], dtype=p.dtype)
-        errors = run.ops.elementwise(_less_one_where_equal, p, truth[:, None].astype(p.dtype), numbers)
+        errors = run.ops.elementwise(_less_one_where_equal, p, truth[:, None], numbers)
         if self.smoothing:
             errors = errors + (p - errors - 1 / p.shape[1]) * self.smoothing
         return self.like_scores(run, run.ops.elementwise(product, errors, (weights * dloss)[:, None]), shape)
@@ -191,11 +195,13 @@ class Accuracy(Judged):
     def forward(self, run: Run, scores: Array, labels: Array) -> tuple[list[Array], None]:
         xp = run.xp
         rows, truth, kept = self.by_position(run, scores, labels)
-        own = rows[xp.arange(len(rows)), truth]
+        own = run.ops.pick(rows, truth)
         beaten = (rows < own[:, None]).sum(axis=1)
         right = kept * ((beaten >= rows.shape[1] - self.top_k) & ~xp.isnan(own))
         tops = [right.sum() / xp.maximum(kept.sum(), 1)]
         if len(self.spec.top) > 1:
-            counts = run.ops.scatter_add(xp.stack([right, kept], axis=1), truth, rows.shape[1])
+            counts = run.ops.scatter_add(
+                xp.stack([right, kept], axis=1), truth.astype(xp.int32), rows.shape[1]
+            )
             tops.append(counts[:, 0] / xp.maximum(counts[:, 1], 1))
         return tops, None

@@ -90,6 +90,24 @@ def _take(rows: Shaped, index: Shaped) -> list[Shape]:
 
 
 @rule
+def _pick(rows: Shaped, classes: Shaped) -> list[Shape]:
+    require(len(rows.shape) == 2 and classes.shape == rows.shape[:1] and (rows.shape[1] or not rows.shape[0]))
+    return [classes.shape]
+
+
+@rule
+def _pick_grad(dy: Shaped, classes: Shaped, count: int) -> list[Shape]:
+    require(len(classes.shape) == 1 and dy.shape in (classes.shape, (1,), ()) and count >= 0)
+    return [(*classes.shape, count)]
+
+
+@rule
+def _top_places(rows: Shaped, count: int) -> list[Shape]:
+    require(len(rows.shape) == 2 and 0 < count <= rows.shape[1])
+    return [(rows.shape[0], count)]
+
+
+@rule
 def _scatter_add(rows: Shaped, index: Shaped, count: int) -> list[Shape]:
     require(index.shape == rows.shape[:1])
     return [(count, *rows.shape[1:])]

@@ -38,7 +38,7 @@ def of_last_iteration(solver: Solver) -> Playback | None:
     arrays = _parameter_arrays(solver)
     if len(own) < len(sources) or any(map(_has_live_view, arrays)) or not all(x.is_param for x in arrays):
         return None
-    replay = segment.start_replay()
+    replay = segment.start_replay(stores=False)
     return Playback(solver, own, segment, replay, arrays) if replay else None
 
 

@@ -14,6 +14,8 @@ X = np.concatenate([np.linspace(-87, 88, 20001), np.linspace(-1, 1, 20001), EDGE
 FORMULAS = {
     "exp": lambda xp, x: xp.exp(x),
     "tanh": lambda xp, x: xp.tanh(x),
+    "log": lambda xp, x: xp.log(x),
+    "trunc": lambda xp, x: xp.trunc(x),
     "clip": lambda xp, x: xp.clip(x, -1, 6),
     "abs": lambda xp, x: xp.abs(-x),
     "comparisons": lambda xp, x: (x <= 0) * 1.0 + (x < 0.25) * 2.0 + (x == 6) * 4.0,
@@ -27,6 +29,11 @@ def test_each_value_is_right_to_a_few_roundings(function):
     with np.errstate(all="ignore"):
         wanted = function(np, X.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(ops.elementwise(function, X), wanted, rtol=1e-6, atol=1e-37)
+
+
+def test_logarithms_of_every_magnitude():
+    x = np.arange(1, 0x7F800000, 9973, dtype=np.int32).view(np.float32)  # from the smallest denormal up
+    np.testing.assert_allclose(ops.elementwise(FORMULAS["log"], x), np.log(x.astype(np.float64)), rtol=3e-7)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.cpu.convolution import dispatch, windows
-from minicaffe.backends.cpu.elementwise import formula, interpreter, pointwise
+from minicaffe.backends.cpu.elementwise import formula, indexing, interpreter, pointwise
 from minicaffe.backends.cpu.elementwise.lrn import lrn
 from minicaffe.backends.cpu.elementwise.softmax import softmax
 from minicaffe.backends.cpu.products import dense, update
@@ -57,8 +57,8 @@ def _scatter_add(rows: np.ndarray, index: np.ndarray, result: np.ndarray) -> Non
 
 
 def _check(bad: np.ndarray, values: np.ndarray, error: Callable[[float], Exception]) -> None:
-    if bad.any():
-        raise error(float(np.asarray(values)[bad].flat[0]))
+    if np.count_nonzero(bad):
+        raise error(float(np.asarray(values)[bad != 0].flat[0]))
 
 
 def _uniform(key: Key, shape: Shape, dtype: Any) -> np.ndarray:
@@ -156,9 +156,22 @@ class CpuOps(Ops):
         return result
 
     def take(self, rows: Array, index: Array) -> Array:
+        if rows.size and rows.dtype == self.dtype:
+            return indexing.take(rows, np.asarray(index))
         result = memory.empty((*index.shape, *rows.shape[1:]), rows.dtype)
         perform(np.take, rows, index, 0, result, "clip")
         return result
+
+    def pick(self, rows: Array, classes: Array) -> Array:
+        return indexing.pick(rows, classes)
+
+    def pick_grad(self, dy: Array, classes: Array, count: int) -> Array:
+        return indexing.pick_grad(np.asarray(dy), classes, count)
+
+    def top_places(self, rows: Array, count: int) -> Array:
+        if count > indexing.MOST_PLACES:
+            return derive(super().top_places, rows, count)
+        return indexing.top_places(rows, count)
 
     def scatter_add(self, rows: Array, index: Array, count: int) -> Array:
         result = zeros((count, *rows.shape[1:]), self.dtype)

@@ -104,7 +104,7 @@ class JaxOps(Ops):
         return jnp.zeros((count, *rows.shape[1:]), rows.dtype).at[index].add(rows)
 
     def check(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
-        if (found := np.asarray(values)[np.asarray(bad)]).size:
+        if (found := np.asarray(values)[np.asarray(bad) != 0]).size:
             raise error(float(found[0]))
 
     def scan(

@@ -60,7 +60,7 @@ class SoftmaxWithLossOHEM(Judged):
     def forward(self, run: Run, scores: Array, labels: Array) -> tuple[list[Array], Any]:
         xp, (rows, truth, kept) = run.xp, self.by_position(run, scores, labels)
         p, weights = run.ops.softmax(rows, 1), self.weights(run, scores.shape, truth, kept)
-        costs = -xp.log(xp.maximum(xp.take_along_axis(p, truth[:, None], 1)[:, 0], SMALLEST_FLOAT)) * kept
+        costs = -xp.log(xp.maximum(run.ops.pick(p, truth), SMALLEST_FLOAT)) * kept
         tops = [(costs * weights).sum(), self.like_scores(run, p, scores.shape), costs.reshape(labels.shape)]
         return tops[: max(len(self.spec.top), 1)], (p, truth, weights, scores.shape)
 

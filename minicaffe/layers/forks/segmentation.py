@@ -70,7 +70,7 @@ class WeightedSoftmaxWithLoss(SoftmaxWithLossOHEM):
 
     def weights(self, run: Run, scores: Shape, truth: Array, kept: Array) -> Array:
         if self.settings.weight_source:
-            kept = kept * run.ops.take(run.ops.asarray(self.class_weights), truth)
+            kept = kept * run.ops.take(run.ops.asarray(self.class_weights), truth.astype(run.xp.int32))
         return kept / run.xp.maximum(kept.sum(), SMALLEST_FLOAT)
 
     def forward(self, run: Run, scores: Array, labels: Array) -> tuple[list[Array], Any]:
@@ -97,7 +97,7 @@ class SegAccuracy(Judged):
         xp, classes = run.xp, scores.shape[1]
         labels = _with_one_ignored(xp, labels, self.spec.seg_accuracy_param.ignore_label)
         rows, truth, kept = self.by_position(run, scores, labels)
-        guesses = (classes - 1 - rows[:, ::-1].argmax(axis=1)).astype(xp.int32)  # of equals, the last wins
+        guesses, truth = run.ops.top_places(rows, 1)[:, 0].astype(xp.int32), truth.astype(xp.int32)
         right, actual = run.ops.scatter_add(xp.stack([kept * (guesses == truth), kept], 1), truth, classes).T
         union = actual + run.ops.scatter_add(kept[:, None], guesses, classes)[:, 0] - right
         recall = (right / xp.maximum(actual, 1)).sum() / xp.maximum(xp.sign(actual).sum(), 1)

@@ -65,6 +65,8 @@ _CODES: dict[Any, int] = {
     np.greater: interpreter.GREATER,
     np.equal: interpreter.EQUAL,
     np.sign: interpreter.SIGN,
+    np.trunc: interpreter.TRUNC,
+    np.log: interpreter.LOG,
     np.exp: interpreter.EXP,
     np.tanh: interpreter.TANH,
 }

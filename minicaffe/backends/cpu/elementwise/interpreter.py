@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from minicaffe.backends.cpu.runtime.compiler import inlined, intrinsic, kernel, subroutine
+from minicaffe.backends.cpu.runtime.compiler import inlined, intrinsic, kernel, subroutine, types
 from minicaffe.backends.cpu.runtime.emitter import INT32, LANES, Emitter, emitted
 from minicaffe.backends.cpu.runtime.simd import at, distance, fma, load, select, splat, store, table
 from minicaffe.backends.cpu.runtime.strided import offsets
@@ -22,8 +22,11 @@ BATCH = 256  # rows whose offsets are looked up together
 LONGEST = 64  # of a program, with its inputs and constants
 TABLES = 7 * BATCH
 ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves a whole number in the low bits
-ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, GREATER, EQUAL, SQRT, SIGN, EXP, TANH = range(12)
-INPUT, CONSTANT, NOTHING = range(12, 15)
+ROOT_HALF_BITS = 0x3F3504F3
+ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, GREATER, EQUAL, SQRT, SIGN, TRUNC, LOG, EXP, TANH = range(
+    14
+)
+INPUT, CONSTANT, NOTHING = range(14, 17)
 OUT, FOLDED = 3, 4  # the rows of `axes`: three inputs and the result, and then the inputs' folded axes
 
 
@@ -52,6 +55,45 @@ def exp(x: Any) -> Any:
     )
 
 
+@intrinsic
+def _trunc(_: Any, x: Any) -> Any:
+    return emitted(x, (x,), lambda e: e.math("trunc", e.values[0]))
+
+
+@intrinsic
+def _split(_: Any, x: Any) -> Any:
+    """m and n such that x = m 2 ** n, with m from sqrt(1/2) to sqrt(2). For 0, n is -infinity."""
+
+    def emit(e: Emitter) -> Any:
+        b, floats, integers = e.builder, e.values[0].type, ir.VectorType(INT32, LANES)
+
+        def each(number: int) -> Any:
+            return ir.Constant(integers, [number] * LANES)
+
+        # By the bits, since the processor is told to take denormal numbers for zero. Theirs count 2 ** -149s.
+        bits = b.and_(b.bitcast(e.values[0], integers), each(0x7FFFFFFF))
+        is_zero, is_denormal = b.icmp_signed("==", bits, each(0)), b.icmp_signed("<", bits, each(1 << 23))
+        bits = b.select(is_denormal, b.bitcast(b.sitofp(bits, floats), integers), bits)
+        n = b.ashr(b.sub(bits, each(ROOT_HALF_BITS)), each(23))
+        m = b.bitcast(b.sub(bits, b.shl(n, each(23))), floats)
+        n = b.sitofp(b.sub(n, b.select(is_denormal, each(149), each(0))), floats)
+        n = b.select(is_zero, ir.Constant(floats, [-math.inf] * LANES), n)
+        return e.context.make_tuple(b, e.signature.return_type, [m, n])
+
+    return emitted(types.UniTuple(x, 2), (x,), emit)
+
+
+@inlined
+def log(x: Any) -> Any:
+    m, n = _split(x)
+    f = m - 1
+    s = f / (m + 1)  # log m = 2 artanh s = f - s f + 2 s^3 / 3 + ...
+    z = s * s
+    rest = z * fma(fma(fma(z, 2 / 9, 2 / 7), z, 2 / 5), z, 2 / 3)
+    value = fma(n, math.log(2), fma(s, rest - f, f))
+    return select(0 > x, math.nan, select(math.inf > x, value, x))  # noqa: SIM300
+
+
 @subroutine
 def _apply(code: int, to: Any, left: Any, right: Any, length: int) -> None:
     for j in range(0, length, LANES):
@@ -76,6 +118,10 @@ def _apply(code: int, to: Any, left: Any, right: Any, length: int) -> None:
             value = sqrt(a)
         elif code == SIGN:
             value = sign(a)
+        elif code == TRUNC:
+            value = _trunc(a)
+        elif code == LOG:
+            value = log(a)
         else:
             value = exp(a if code == EXP else a + a)
             if code == TANH:  # near 0 the quotient would cancel, so a series takes over
