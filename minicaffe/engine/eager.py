@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +16,9 @@ from minicaffe.engine.report import log_warning
 from minicaffe.engine.state import NetState
 from minicaffe.errors import CaffeError, quoted
 from minicaffe.graph import Node
-from minicaffe.layers.base import Run, Source, as_list
+from minicaffe.layers.base import Layer, Run, Source, as_list
 from minicaffe.layers.python import Python
 from minicaffe.program.lower import Needs, is_severed
-
-_may_be_dirty = operator.attrgetter("data_slot.host_may_be_dirty")
 
 
 @dataclasses.dataclass(slots=True)
@@ -174,17 +171,22 @@ class EagerLayer:
         synced.set(ops, diff)
 
 
+@np.errstate(all="ignore")
+def _batch(layer: Layer, run: Run) -> Any:
+    return layer.forward(run)[0]
+
+
 class DataSource(EagerLayer):
     """A data layer of our own with no loss, which needs little of what other eager layers do."""
 
     def forward(self, ops: Ops) -> float:
         state, node = self.state, self.node
-        if self._guards_tops and any(map(_may_be_dirty, self._tops)):
-            self._warn_of_lost_writes()
+        for blob in self._tops:
+            if blob.data_slot.host_may_be_dirty and self._guards_tops:
+                self._warn_of_lost_writes()
         run = Run(backends.host(state.dtype), None, state.counts.of(node.index))
         try:
-            with np.errstate(all="ignore"):
-                tops = node.layer.forward(run)[0]
+            tops = _batch(node.layer, run)
         except CaffeError as error:
             raise state.graph.blame(node, error) from error.__cause__
         for blob, top in zip(self._tops, as_list(tops)):

@@ -199,7 +199,7 @@ class CpuExecutable(Executable):
     def run(self, arrays: Arrays) -> None:
         if (tape := self.tape) is None:
             self._run_anew(arrays)
-        elif tape.has_python:
+        elif tape.may_warn:
             _play_quietly(tape)
         else:
             threads.play(tape)
@@ -289,7 +289,7 @@ class CpuTransaction(Transaction):
 
     def commit(self) -> None:
         assert self._tape is not None
-        (_play_quietly if self._tape.has_python else threads.play)(self._tape)
+        (_play_quietly if self._tape.may_warn else threads.play)(self._tape)
         if not self._repeats:  # it would only keep the gradients alive through the next pass
             self._tape, self._arrays = None, {value: self._arrays[value] for value in self.program.outputs}
 

@@ -179,7 +179,7 @@ class CpuOps(Ops):
         return result
 
     def check(self, bad: Array, values: Array, error: Callable[[float], Exception]) -> None:
-        perform(_check, bad, values, error)
+        perform(_check, bad, values, error, may_warn=False)
 
     def key(self, seed: int, layer: int, count: int) -> Key:
         return np.array([seed % 2**63, layer, count], np.int64)

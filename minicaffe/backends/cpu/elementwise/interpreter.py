@@ -95,7 +95,8 @@ def log(x: Any) -> Any:
 
 
 @subroutine
-def _apply(code: int, to: Any, left: Any, right: Any, length: int) -> None:
+def _apply(code: int, to: Any, left: Any, right: Any, length: int, room: int) -> None:
+    """`to` has that much `room`. Whole vectors are stored sooner than parts, and read back sooner."""
     for j in range(0, length, LANES):
         a, b = load(left, j, length - j), load(right, j, length - j)
         if code == ADD:
@@ -128,7 +129,7 @@ def _apply(code: int, to: Any, left: Any, right: Any, length: int) -> None:
                 s = a * a
                 series = fma(fma(fma(fma(s, 62 / 2835, -17 / 315), s, 2 / 15), s, -1 / 3), s, 1)
                 value = select(s > 0.0625, 1 - 2 / (value + 1), a * series)
-        store(to, j, length - j, value)
+        store(to, j, room - j, value)
 
 
 @subroutine
@@ -144,6 +145,8 @@ def interpret(queue: int, arrays: Any, program: Any, constants: Any, axes: Any, 
     out, slots, places, starts = arrays[OUT], workspace(queue, constants), table(LONGEST), table(TABLES)
     last, folded, start_value = len(program) - 1, at(slots, LONGEST * RUN), 0.0 if fold == ADD else -math.inf
     bands, spans, along = (height + band - 1) // band, (width + span - 1) // span, not runs_on >> OUT
+    for operand in range(FOLDED + OUT):  # which stays, along an axis of 1
+        starts[operand * BATCH] = 0
     for line in range(last + 1):
         places[line] = line * RUN
         _fill(at(slots, line * RUN), constants[line], min(RUN, width) if program[line, 0] == CONSTANT else 0)
@@ -151,11 +154,11 @@ def interpret(queue: int, arrays: Any, program: Any, constants: Any, axes: Any, 
         top, left, near = task // spans % bands * band, task % spans * span, task // (spans * bands) * BATCH
         terms, end, right = min(BATCH, depth - near), min(height, top + band), min(width, left + span)
         part = (near // BATCH * spans + task % spans) * height if along else near // BATCH * height * width
-        for operand in range(OUT):
+        for operand in range(OUT if depth > 1 else 0):
             offsets(at(starts, (FOLDED + operand) * BATCH), axes, FOLDED + operand, near, terms)
         for row in range(end - top):
             i = row % BATCH
-            for operand in range(FOLDED if i == 0 else 0):
+            for operand in range(FOLDED if i == 0 and height > 1 else 0):
                 offsets(at(starts, operand * BATCH), axes, operand, top + row, min(BATCH, end - top - row))
             result = at(out, part + starts[OUT * BATCH + i])
             for start in range(left, right, RUN):
@@ -174,6 +177,7 @@ def interpret(queue: int, arrays: Any, program: Any, constants: Any, axes: Any, 
                                 at(slots, places[first]),
                                 at(slots, places[second]),
                                 length,
+                                length if line == last and fold == NOTHING else RUN,
                             )
                         elif code == INPUT:
                             source = at(
@@ -185,14 +189,14 @@ def interpret(queue: int, arrays: Any, program: Any, constants: Any, axes: Any, 
                             else:
                                 _fill(at(slots, places[line]), source[0], length)
                     if fold != NOTHING:
-                        _apply(fold, folded, folded, at(slots, places[last]), length)
+                        _apply(fold, folded, folded, at(slots, places[last]), length, length)
                 for j in range(0, length if fold != NOTHING and not along else 0, LANES):
                     store(result, start + j, length - j, load(folded, j, LANES))
             if fold != NOTHING and along:
                 length = min(RUN, right - left)
                 while length > LANES:  # pairwise
                     half = (length + 2 * LANES - 1) // (2 * LANES) * LANES
-                    _apply(fold, folded, folded, at(folded, half), length - half)
+                    _apply(fold, folded, folded, at(folded, half), length - half, length - half)
                     length = half
                 value = folded[0]
                 for j in range(1, length):

@@ -29,7 +29,8 @@ class Tape:
     def __init__(self, dry: bool = False) -> None:
         # A function and its arguments, or else None and the two addresses between which kernels are written.
         self.calls: list[tuple[Callable[..., Any] | None, Any]] = []
-        self.dry, self.room, self.is_shared, self.has_python = dry, 0, False, False
+        self.dry, self.room, self.is_shared = dry, 0, False
+        self.may_warn = False  # whether NumPy computes in one of the calls
         self.page = np.zeros(PAGE, np.int64)  # where a kernel writes down how it was called
         self.page_address = self.page.ctypes.data
         self._words: list[int] = []
@@ -41,9 +42,9 @@ class Tape:
             if function is None:
                 span[:] = [words.ctypes.data + 8 * index for index in span]
 
-    def note(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def note(self, function: Callable[..., Any], *arguments: Any, may_warn: bool = True) -> None:
         self.calls.append((function, mapped(unwatched, np.ndarray, arguments)))
-        self.has_python = True
+        self.may_warn |= may_warn
 
     def note_kernel(self, arguments: tuple[Any, ...], tasks: int, room: int) -> None:
         if not self.calls or self.calls[-1][0] is not None:
@@ -83,10 +84,10 @@ def cached(cache: Cache | None, name: Hashable, make: Callable[[], T]) -> T:
     return result
 
 
-def perform(function: Callable[..., Any], *arguments: Any) -> None:
+def perform(function: Callable[..., Any], *arguments: Any, may_warn: bool = True) -> None:
     """Call `function`, for its effect on the arrays among `arguments`."""
     if tape := current.tape:
-        tape.note(function, *arguments)
+        tape.note(function, *arguments, may_warn=may_warn)
     if not (tape and tape.dry):
         function(*arguments)
 

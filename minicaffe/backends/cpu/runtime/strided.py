@@ -165,11 +165,39 @@ def _copy(queue: int, to: Any, source: Any, axes: Any, sizes: Any) -> None:
                 copy_block(at(to, j), to_rows, at(source, 0), rows, some, columns, count)
 
 
+@kernel
+def _copy_runs(queue: int, to: Any, source: Any, axes: Any, sizes: Any) -> None:
+    """Rows that are consecutive on both sides."""
+    height, width, band, span, across = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
+    starts = table(2)
+    starts[0] = starts[1] = 0
+    for task in claim(queue):
+        top, left = task // across * band, task % across * span
+        for i in range(top, min(top + band, height)):
+            for side in range(2 if height > 1 else 0):
+                offsets(at(starts, side), axes, side, i, np.int64(1))
+            to_row, row = at(to, starts[0]), at(source, starts[1])
+            for j in range(left, min(left + span, width), LANES):
+                store(to_row, j, width - j, load(row, j, width - j))
+
+
+def _runs_plan(rows: list[tuple[int, int, int]], width: int) -> tuple[Any, ...]:
+    height, span = math.prod(n for _, _, n in rows), min(width, 2 * threads.GRAIN)
+    band, across = threads.rows_per_task(height, span // 2), -(-width // span)
+    axes = encode([merged((n, t) for t, _, n in rows), merged((n, s) for _, s, n in rows)])
+    return _copy_runs, -(-height // band) * across, axes, np.array([height, width, band, span, across])
+
+
 @functools.lru_cache(maxsize=4096)
-def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[int, np.ndarray, np.ndarray]:
+def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[Any, ...]:
     levels = sorted(
         ((t // itemsize, s // itemsize, n) for n, t, s in zip(shape, to, source) if n > 1), reverse=True
     )
+    rows, run = levels.copy(), 1
+    while rows and rows[-1][:2] == (run, run):
+        run *= rows.pop()[2]
+    if run >= BLOCK or not rows:
+        return _runs_plan(rows, run)
     # Columns are consecutive in the target; rows follow the source, so that both are read in whole lines.
     columns: Axis = []
     while levels and levels[-1][0] == length(columns) and length(columns) < 2 * LANES:
@@ -185,7 +213,7 @@ def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[i
     span = min(width, 16 * BLOCK)
     band = -(-threads.rows_per_task(height, span) // 16) * 16
     tasks = -(-height // band) * -(-width // span)
-    return tasks, axes, np.array([height, width, band, span, 64])
+    return _copy, tasks, axes, np.array([height, width, band, span, 64])
 
 
 def head(x: np.ndarray) -> np.ndarray:
@@ -218,12 +246,14 @@ def _is_small(x: np.ndarray) -> bool:
 
 def copy(to: np.ndarray, source: np.ndarray) -> None:
     """`to[...] = source`, for equal shapes."""
+    if not to.size:
+        return
     if _is_small(to) or to.dtype != source.dtype or to.dtype.char not in _STORED:
         recording.perform(np.copyto, to, source, "unsafe")
         return
     to, source = _as_floats(to), _as_floats(source)
-    tasks, axes, sizes = _copy_plan(to.shape, to.strides, source.strides, to.itemsize)
-    threads.run(_copy, tasks, head(to), head(source), axes, sizes)
+    function, tasks, axes, sizes = _copy_plan(to.shape, to.strides, source.strides, to.itemsize)
+    threads.run(function, tasks, head(to), head(source), axes, sizes)
 
 
 def copied(x: np.ndarray) -> np.ndarray:
