@@ -134,10 +134,52 @@ def cases(caffe):
             f"{kind} solver, 3 million weights",
             lambda s=settings: stepper(caffe.get_solver(write("solver", s))),
         )
+    for source in ("Input", "MemoryData"):
+        yield f"logistic regression from {source}, 1,000 steps", lambda s=source: regression(caffe, s, 1000)
+    yield "logistic regression from Input, step(1)", lambda: regression(caffe, "Input", 1)
+    for size in (1, 16):
+        yield f"FCN's fc6 and fc7 to {size} x {size}, iter_size 4", lambda s=size: fcn_head(caffe, s)
 
 
-def stepper(solver):
-    return lambda: solver.step(1)
+def stepper(solver, count=1):
+    return lambda: solver.step(count)
+
+
+def sgd(caffe, net, more=""):
+    settings = 'base_lr: 1e-9 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005'
+    return caffe.get_solver(write("solver", f'net: "{write("train", net)}" {settings} {more}'))
+
+
+def regression(caffe, source, count):
+    """Batches of 10 items, with 4 features and 2 classes."""
+    shapes = {
+        "Input": "input_param { shape { dim: [10, 4] } shape { dim: 10 } }",
+        "MemoryData": "memory_data_param { batch_size: 10 channels: 4 height: 1 width: 1 }",
+    }
+    head = f'layer {{ name: "in" type: "{source}" top: "x0" top: "label" {shapes[source]} }}\n'
+    loss = 'layer { name: "loss" type: "SoftmaxWithLoss" bottom: "x1" bottom: "label" top: "loss" }'
+    solver = sgd(caffe, head + dense(0, 2) + loss)
+    items = np.random.RandomState(0).randn(1000, 4, 1, 1).astype(np.float32)
+    labels = (items[:, :1] > 0).astype(np.float32)
+    if source == "Input":
+        solver.net.blobs["x0"].data[...] = items[:10, :, 0, 0]
+        solver.net.blobs["label"].data[...] = labels[:10].ravel()
+    else:
+        solver.net.set_input_arrays(items, labels)
+    return stepper(solver, count)
+
+
+def fcn_head(caffe, size):
+    text, bottom = "force_backward: true\n" + inputs([(1, 512, size + 6, size + 6)]), "x0"
+    for top, outputs, kernel in (("fc6", 4096, 7), ("fc7", 4096, 1), ("score", 21, 1)):
+        settings = conv(f"num_output: {outputs} kernel_size: {kernel}") + " loss_weight: 1" * (top == "score")
+        text += f'layer {{ name: "{top}" type: "Convolution" bottom: "{bottom}" top: "{top}" {settings} }}\n'
+        for kind in ("ReLU", "Dropout") * (top != "score"):
+            text += f'layer {{ name: "{kind}{top}" type: "{kind}" bottom: "{top}" top: "{top}" }}\n'
+        bottom = top
+    solver = sgd(caffe, text, "iter_size: 4")
+    solver.net.blobs["x0"].data[...] = np.random.RandomState(0).randn(1, 512, size + 6, size + 6)
+    return stepper(solver)
 
 
 def work(engine, word):

@@ -210,3 +210,18 @@ def test_the_diffs_still_hold_the_last_update_after_a_restore(kind, tmp_path):
     solver.restore(solver.last_snapshot[1])
     np.testing.assert_array_equal(weights.data, saved)
     assert_close(weights.diff, update)
+
+
+@pytest.mark.parametrize("first", ["r ReLU x > r", "r ReLU x > x"], ids=["out of place", "in place"])
+@pytest.mark.parametrize("start", [None, "y"])
+def test_a_large_input_is_not_seen_again_after_its_pass(first, start):
+    layers = f"in Input > x {shaped((2, 4, 64, 64))}\n {first}\n y TanH {first[-1]} > t\n z AbsVal t > z"
+    given, written = sketch.net(layers), sketch.net(layers)
+    for seed in range(5):
+        x = np.random.default_rng(seed).standard_normal((2, 4, 64, 64), np.float32)
+        written.blobs["x"].data[...] = x
+        np.testing.assert_equal(given.forward(x=x, start=start), written.forward(start=start))
+        x[...] = np.nan
+        np.testing.assert_equal(given.blobs["x"].copy_data(), written.blobs["x"].copy_data())
+    np.testing.assert_equal(given.backward(z=np.ones_like(x)), written.backward(z=np.ones_like(x)))
+    np.testing.assert_equal(sketch.everything(given), sketch.everything(written))

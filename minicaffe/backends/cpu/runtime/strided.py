@@ -176,9 +176,7 @@ def _copy_runs(queue: int, to: Any, source: Any, axes: Any, sizes: Any) -> None:
         for i in range(top, min(top + band, height)):
             for side in range(2 if height > 1 else 0):
                 offsets(at(starts, side), axes, side, i, np.int64(1))
-            to_row, row = at(to, starts[0]), at(source, starts[1])
-            for j in range(left, min(left + span, width), LANES):
-                store(to_row, j, width - j, load(row, j, width - j))
+            move(at(to, starts[0] + left), at(source, starts[1] + left), min(span, width - left))
 
 
 def _runs_plan(rows: list[tuple[int, int, int]], width: int) -> tuple[Any, ...]:
