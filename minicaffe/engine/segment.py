@@ -14,7 +14,7 @@ from minicaffe.engine.replay import Replay, can_replay
 from minicaffe.engine.state import NetState
 from minicaffe.executors.base import Executor
 from minicaffe.graph import Node
-from minicaffe.program import rewrites
+from minicaffe.program import dense_filters, rewrites
 from minicaffe.program.ir import DATA, PARAM_DIFF, STATE, Address, Value
 from minicaffe.program.lower import Edits, Lowering, Needs, Trace
 from minicaffe.program.trace import Tracer
@@ -116,13 +116,11 @@ class Segment:
 
     def _lowering(self, request: Request, blobs: Iterable[int]) -> Lowering:
         state, executor = self.state, request.executor
-        rules = (
-            {}
-            if executor.is_plain
-            else rewrites.INFERENCE
-            if state.graph.phase == TEST
-            else rewrites.TRAINING
-        )
+        rules = rewrites.INFERENCE if state.graph.phase == TEST else rewrites.TRAINING
+        if executor.is_plain:
+            rules = {}
+        elif state.graph.phase != TEST and not executor.ops.compiles:
+            rules = rules | dense_filters.REWRITES
         shapes = dict(zip((Address(DATA, blob) for blob in blobs), request.shapes))
         shapes |= self.binding.shapes | dict(request.states)
         return Lowering(

@@ -132,14 +132,23 @@ def defer_weight_grads(program: Program, gradients: Collection[Value]) -> Progra
     uses = count_uses(program)
 
     def is_only_a_gradient(op: Op) -> bool:
-        [value] = op.outputs
-        return op.args[2] is None and op.epilogue is NOTHING and value in gradients and uses[value] == 1
+        return op.outputs[0] in gradients and uses[op.outputs[0]] == 1
+
+    def is_plain_product(op: Op) -> bool:
+        return op.kind == "matmul" and op.args[2] is None and op.epilogue is NOTHING
+
+    def join(product: Op, reshape: Op) -> Op | None:
+        if not (is_plain_product(product) and is_only_a_gradient(reshape)):
+            return None
+        return _replaced(
+            product, "weight_grad", (*product.args[:2], reshape.outputs[0].shape), reshape.outputs
+        )
 
     ops = [
         _replaced(op, "weight_grad", op.args[:2], op.outputs)
-        if op.kind == "matmul" and is_only_a_gradient(op)
+        if is_plain_product(op) and is_only_a_gradient(op)
         else op
-        for op in program.ops
+        for op in _fuse(program, join, ("reshape",)).ops
     ]
     return Program(ops, program.outputs)
 

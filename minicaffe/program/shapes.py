@@ -137,8 +137,10 @@ def _matmul(a: Shaped, b: Shaped, bias: Shaped = None) -> list[Shape]:
 
 
 @rule
-def _weight_grad(a: Shaped, b: Shaped) -> list[Shape]:
-    return _matmul(a, b)
+def _weight_grad(a: Shaped, b: Shaped, shape: Shape | None = None) -> list[Shape]:
+    [product] = _matmul(a, b)
+    require(shape is None or math.prod(shape) == math.prod(product))
+    return [product if shape is None else shape]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -176,6 +178,18 @@ def _convolve_input_grad(
 def _convolve_weight_grad(x: Shaped, dy: Shaped, window: Window, groups: int) -> list[Shape]:
     shape = (dy.shape[1], x.shape[1] // groups, *window.kernel)
     require(_convolved(x.shape, shape, window, groups) == dy.shape)
+    return [shape]
+
+
+@rule
+def _patches(x: Shaped, window: Window) -> list[Shape]:
+    items, _, *size = _convolved(x.shape, (1, x.shape[1], *window.kernel), window, 1)
+    return [(items * math.prod(size), x.shape[1] * math.prod(window.kernel))]
+
+
+@rule
+def _patches_grad(rows: Shaped, shape: Shape, window: Window) -> list[Shape]:
+    require(_patches(np.broadcast_to(0, shape), window) == [rows.shape])
     return [shape]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu.convolution import dispatch, windows
+from minicaffe.backends.cpu.convolution import dispatch, patches, windows
 from minicaffe.backends.cpu.elementwise import formula, indexing, interpreter, pointwise
 from minicaffe.backends.cpu.elementwise.lrn import lrn
 from minicaffe.backends.cpu.elementwise.softmax import softmax
@@ -76,6 +76,10 @@ def _variance(xp: Any, total: Array, squares: Array, share: Array) -> Array:
 
 def _gated(a: Any, b: Any, c: Any, gate: Gate | None) -> tuple[tuple[Any, ...], float]:
     return ((a, b, c, gate.scale, gate.shift), gate.slope) if gate else ((a, b, c, a, a), 1)
+
+
+class _ShapedProduct(update.Product):
+    shape: Any = ()  # of the weights, which may be filters
 
 
 class CpuOps(Ops):
@@ -200,15 +204,20 @@ class CpuOps(Ops):
     ) -> Array:
         return dense.matmul(a, b, bias, epilogue, cache)
 
-    def weight_grad(self, a: Array, b: Array) -> Array:
+    def weight_grad(self, a: Array, b: Array, shape: Shape | None = None) -> Array:
+        shape = (len(a), b.shape[1]) if shape is None else shape
+        if not update.worth_fusing(a, b):
+            return self.reshape(self.matmul(a, b), shape)
         # Copies, because a caller's view may be the memory of either; they are small beside the result.
-        return update.Product(copied(a), copied(b)) if update.worth_fusing(a, b) else self.matmul(a, b)
+        gradient = _ShapedProduct(copied(a), copied(b))
+        gradient.shape = shape
+        return gradient
 
     def materialize(self, x: Array) -> Array:
         if not isinstance(x, update.Product):
             return x
         result = memory.empty(x.shape, self.dtype)
-        multiply(Matrices(x.a), Matrices(x.b), Matrices(result))
+        multiply(Matrices(x.a), Matrices(x.b), Matrices(result.reshape(len(x.a), -1)))
         return result
 
     def assign(self, target: Array, values: Array) -> Array:
@@ -217,7 +226,8 @@ class CpuOps(Ops):
 
     def accumulate(self, total: Array, gradient: Array) -> Array:
         if isinstance(gradient, update.Product) and total.shape == gradient.shape:
-            multiply(Matrices(gradient.a), Matrices(gradient.b), Matrices(total), add=True)
+            rows = total.reshape(len(gradient.a), -1)
+            multiply(Matrices(gradient.a), Matrices(gradient.b), Matrices(rows), add=True)
         else:
             term = contiguous(self.reshape(self.materialize(gradient), total.shape))
             pointwise.blend(total, None, (), epilogue=Epilogue(addend=term), out=total)
@@ -253,6 +263,12 @@ class CpuOps(Ops):
 
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
         return dispatch.weight_grad(x, dy, window, groups)
+
+    def patches(self, x: Array, window: Window) -> Array:
+        return patches.patches(x, window)
+
+    def patches_grad(self, rows: Array, shape: Shape, window: Window) -> Array:
+        return patches.patches_grad(contiguous(rows), shape, window)
 
     def max_pool(self, x: Array, window: Window, size: Shape) -> tuple[Array, Array]:
         y, winners = windows.max_pool(pixels(x), window, size)
