@@ -17,7 +17,7 @@ from minicaffe.backends.cpu.runtime.strided import offsets
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.rules import sign, sqrt
 
-RUN = 256  # values at a time
+RUN = 512  # values at a time
 BATCH = 256  # rows whose offsets are looked up together
 LONGEST = 64  # of a program, with its inputs and constants
 TABLES = 7 * BATCH
@@ -97,7 +97,17 @@ def log(x: Any) -> Any:
 @subroutine
 def _apply(code: int, to: Any, left: Any, right: Any, length: int, room: int) -> None:
     """`to` has that much `room`. Whole vectors are stored sooner than parts, and read back sooner."""
-    for j in range(0, length, LANES):
+    whole = length - length % LANES if code <= MULTIPLY else 0
+    if code == ADD:  # the choice and the count of lanes would take as long as these
+        for j in range(0, whole, LANES):
+            store(to, j, LANES, load(left, j, LANES) + load(right, j, LANES))
+    elif code == SUBTRACT:
+        for j in range(0, whole, LANES):
+            store(to, j, LANES, load(left, j, LANES) - load(right, j, LANES))
+    elif code == MULTIPLY:
+        for j in range(0, whole, LANES):
+            store(to, j, LANES, load(left, j, LANES) * load(right, j, LANES))
+    for j in range(whole, length, LANES):
         a, b = load(left, j, length - j), load(right, j, length - j)
         if code == ADD:
             value = a + b
