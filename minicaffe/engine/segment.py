@@ -274,28 +274,22 @@ class Segment:
     def backward(self, executor: Executor, needs: Needs, training: bool = False) -> None:
         state, key = self.state, (self, executor, needs, training)
         if ahead := state.replay:
-            if (
-                ahead.backward
-                and ahead.backward[0] == key
-                and _is_unedited(ahead.record)
-                and ahead.backward[1].run() is not None
-            ):
+            known, again = ahead.backward or (None, None)
+            if again and known == key and _is_unedited(ahead.record) and again.run() is not None:
                 return
             ahead.backward = None
         plan, records = self.backward_plan(executor, needs, training)
         if len(records) == 1:
-            foreign = records[0].execution.fetch_all(plan.foreign)
+            execution = records[0].execution
+            foreign = execution.fetch_all(plan.foreign)
+            is_taped = records[0].plan.executable.can_replay(execution.arrays) and not execution.rebuilt
         else:
             foreign = [_provider(records, value).execution.fetch(value) for value in plan.foreign]
-        own: list[Pass] = []
+            is_taped = False
+        plan.executable.pinned_will_stay, own = is_taped, list[Pass]()
         plan.run(state, own.append, foreign)
-        if (
-            ahead
-            and ahead.plan.binding is self.binding
-            and all(value in ahead.record.execution.arrays for value in plan.foreign)
-            and can_replay(state, own[0])
-            and _is_unedited(ahead.record)
-        ):
+        follows = ahead and is_taped and ahead.plan.binding is self.binding and _is_unedited(ahead.record)
+        if ahead and follows and can_replay(state, own[0]):
             ahead.backward = key, Replay(state, own[0], _NO_NODES)
 
 

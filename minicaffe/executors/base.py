@@ -17,6 +17,7 @@ class Executable(ABC):
     def __init__(self, program: Program, copied: Sequence[Value], pinned: Sequence[Value]) -> None:
         self.program, self.copied, self.pinned = program, copied, pinned
         self.held_bytes = 0  # what it keeps between runs, to be quick
+        self.pinned_will_stay = False  # whether the coming run's are known to serve for later ones too
 
     @abstractmethod
     def stage(self, copied: Sequence[Array], stamps: Sequence[int], pinned: Sequence[Array]) -> Arrays:

@@ -175,7 +175,7 @@ class CpuExecutable(Executable):
             return self._arrays
         self.release()
         ids = list(map(id, pinned))
-        self._repeats = is_alike and ids == self._pinned_ids
+        self._repeats = is_alike and (ids == self._pinned_ids or self.pinned_will_stay)
         self._pinned, self._pinned_ids, self._strides, self._stamps = pinned, ids, strides, list(stamps)
         if not is_alike:
             self._lifetimes = self._placement = None

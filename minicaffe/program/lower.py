@@ -68,14 +68,15 @@ class Trace:
         return value in self.producers or value in self.params or (given is not None and given.value is value)
 
     @functools.cached_property
-    def names(self) -> dict[Value, tuple[Origin, int]]:
-        """Names that hold for other shapes too: each value's layer, and its number among that layer's."""
-        counts: dict[Origin, int] = {}
+    def names(self) -> dict[Value, tuple[Any, int]]:
+        """Names that hold in other traces too: each value's layer and kind of op, and a number."""
+        counts: dict[tuple[Origin, str], int] = {}
         names = {}
         for op in self.ops:
+            maker = op.origin, op.kind
             for value in op.outputs:
-                counts[op.origin] = number = counts.get(op.origin, 0) + 1
-                names[value] = op.origin, number
+                counts[maker] = number = counts.get(maker, 0) + 1
+                names[value] = maker, number
         return names
 
 

@@ -225,3 +225,10 @@ def test_a_large_input_is_not_seen_again_after_its_pass(first, start):
         np.testing.assert_equal(given.blobs["x"].copy_data(), written.blobs["x"].copy_data())
     np.testing.assert_equal(given.backward(z=np.ones_like(x)), written.backward(z=np.ones_like(x)))
     np.testing.assert_equal(sketch.everything(given), sketch.everything(written))
+
+
+def test_a_recurrent_layer_plays_both_passes_from_the_fourth():
+    layer = "r LSTM x,cont > y recurrent_param { num_output: 5 } loss_weight: 1"
+    net = sketch.net(f"in Input > x,cont {shaped((3, 2, 4), (3, 2))}\n {layer}", TRAIN)
+    played = [sketch.only_plays(lambda: (net.forward(), net.backward())) for _ in range(5)]
+    assert played == [False, False, False, True, True]
