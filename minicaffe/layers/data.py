@@ -91,6 +91,37 @@ class Stored(Source):
             raise
 
 
+class FromList(Stored):
+    """Reads the lines of a list in turn, or with `shuffle` in a new order in each epoch."""
+
+    listing: Any
+
+    @cached_property
+    def order(self) -> Order:
+        return Order(len(self.listing), self.param.shuffle, self.context.seed)
+
+    def item_count(self) -> int:
+        return len(self.listing)
+
+    @property
+    def has_random_order(self) -> bool:
+        return bool(self.param.shuffle or self.param.rand_skip > 1)
+
+    @cached_property
+    def skip(self) -> int:
+        """How many items `rand_skip` leaves out at the start."""
+        most = self.param.rand_skip
+        return int(generator(self.context.seed, SKIP).integers(most)) if most else 0
+
+    def new_size(self) -> Shape | None:
+        size = self.param.new_height, self.param.new_width
+        if any(size) != all(size):
+            raise self.error(
+                f"{self.param_name}.new_height", "give both new_height and new_width, or neither"
+            )
+        return size if all(size) else None
+
+
 class Transformed(Stored):
     """A source that applies `transform_param` to its first top."""
 
@@ -204,34 +235,19 @@ class Data(Transformed):
 
 
 @register("ImageData")
-class ImageData(Transformed):
+class ImageData(FromList, Transformed):
     """Image files and their labels, from a list with a path and a number on each line."""
 
     param_name = "image_data_param"
 
     def setup(self) -> None:
         super().setup()
-        if bool(self.param.new_height) != bool(self.param.new_width):
-            raise self.error("image_data_param.new_height", "give both new_height and new_width, or neither")
         self.channels = 3 if self.param.is_color else 1
-        self.size = (self.param.new_height, self.param.new_width) if self.param.new_height else None
-        skips = self.param.rand_skip
-        self.skip = int(generator(self.context.seed, SKIP).integers(skips)) if skips else 0
+        self.size = self.new_size()
 
     @cached_property
     def listing(self) -> ImageList:
         return ImageList(self.source(), self.param.root_folder, self.context.folder)
-
-    @cached_property
-    def order(self) -> Order:
-        return Order(len(self.listing), self.param.shuffle, self.context.seed)
-
-    def item_count(self) -> int:
-        return len(self.listing)
-
-    @property
-    def has_random_order(self) -> bool:
-        return bool(self.param.shuffle or self.param.rand_skip > 1)
 
     def load(self, index: int) -> np.ndarray:
         return self._resized(self.listing.load(self.listing.entries[index], self.channels))

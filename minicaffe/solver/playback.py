@@ -42,6 +42,18 @@ def of_last_iteration(solver: Solver) -> Playback | None:
     return Playback(solver, own, segment, replay, arrays) if replay else None
 
 
+def quiet_until(solver: Solver, end: int) -> int:
+    """The first iteration that logs, or that must wait for a test, a snapshot, a check or an observer."""
+    param, now = solver.param, solver._iter
+    step_down = settings.next_step_down(param, now, solver._rate_step)
+    if step_down == now or solver._is_due(param.display):
+        return now
+    if solver.observers or end == now + 1:
+        return now + 1
+    intervals = param.display, param.test_interval, param.snapshot, divergence.WEIGHT_CHECK_INTERVAL
+    return int(min(end, step_down, *((now // every + 1) * every for every in intervals if every > 0)))
+
+
 def _parameter_arrays(solver: Solver) -> list[SyncedArray]:
     blobs = [blob for own in solver.net.engine.state.params for blob in own]
     return [*(x.data_slot for x in blobs), *(x.diff_slot for x in blobs), *solver._optimizer.history]

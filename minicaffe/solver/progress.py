@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from minicaffe.engine.engine import Position
-from minicaffe.formats.state import NetProgress
+from minicaffe.errors import CaffeError, quoted
+from minicaffe.formats.state import NetProgress, State
 from minicaffe.log import logger
 from minicaffe.net import Net
 
@@ -24,3 +25,9 @@ def resume(net: Net, seed: int, progress: NetProgress) -> None:
     net.graph.reseed(seed)
     origins = progress.mask_origins if len(progress.mask_origins) == count else [0] * count
     net.engine.position = Position(progress.mask_seed, origins, progress.counts, dict(progress.carried))
+
+
+def check_solver_type(state: State, own: str, source: str) -> None:
+    if state.progress and (writer := state.progress.solver_type) != own:
+        message = f"{source} was written by a {quoted(writer)} solver, and this is {quoted(own)}"
+        raise CaffeError(message, help="to change the solver type, start from the weights with --weights")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from minicaffe.errors import CaffeError, quoted
 from minicaffe.layers.forks.detection_evaluate import DetectionEvaluate, average_precisions
 from minicaffe.log import logger
 from minicaffe.net import Net
+from minicaffe.proto.caffe_pb2 import SolverParameter
 
 
 class Scores:
@@ -45,3 +46,28 @@ class Scores:
                 logger.info("class%d: %g", label, value)
             found[name] = np.asarray(sum(by_class.values()) / max(len(by_class), 1))
         return {name: found[name] for name in self.net.outputs if name in found}
+
+
+def run_test(
+    net: Net, settings: SolverParameter, index: int, must_stop: Callable[[], bool]
+) -> dict[str, np.ndarray] | None:
+    """Run and log a solver's test of that number. Gives the scores, unless it had to stop."""
+    count, loss, totals = settings.test_iter[index], 0.0, Scores(net, settings.ap_version)
+    for _ in range(count):
+        if must_stop():
+            return None
+        loss += net.forward_range(0, len(net.layers) - 1)
+        totals.add({name: net.blobs[name].peek() for name in net.outputs})
+    scores = totals.means(settings.show_per_class_result)
+    if settings.test_compute_loss:
+        logger.info("Test loss: %g", loss / max(count, 1))
+    log_outputs("Test", net, scores)
+    return scores
+
+
+def log_outputs(kind: str, net: Net, outputs: Mapping[str, np.ndarray]) -> None:
+    values = ((name, value) for name, array in outputs.items() for value in array.ravel().tolist())
+    for number, (name, value) in enumerate(values):
+        weight = net.blob_loss_weights[name]
+        tail = f" (* {weight:g} = {weight * value:g} loss)" if weight else ""
+        logger.info("    %s net output #%d: %s = %g%s", kind, number, name, value, tail)

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -28,8 +28,8 @@ from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import SolverParameter
 from minicaffe.solver import divergence, playback, settings, signals
 from minicaffe.solver.optimizer import Optimizer
-from minicaffe.solver.progress import progress_of, resume
-from minicaffe.solver.scores import Scores
+from minicaffe.solver.progress import check_solver_type, progress_of, resume
+from minicaffe.solver.scores import log_outputs, run_test
 
 if TYPE_CHECKING:
     from minicaffe.solver.accelerated import Accelerated
@@ -211,7 +211,8 @@ class Solver:
 
     def _advance(self, gpu: Accelerated | None, end: int, rate: float) -> float:
         """By one iteration, or by several if nothing falls due among them. Gives the last loss."""
-        if self._playback and (stop := self._quiet_until(end)) > self._iter and self._playback.is_valid(self):
+        stop = playback.quiet_until(self, end) if self._playback else 0
+        if self._playback and stop > self._iter and self._playback.is_valid(self):
             loss = self._playback.run(self, stop, rate)
         else:
             self._playback = None
@@ -220,19 +221,6 @@ class Solver:
         if self._is_due(divergence.WEIGHT_CHECK_INTERVAL):
             divergence.check_weights(self.net, self._iter)
         return loss
-
-    def _quiet_until(self, end: int) -> int:
-        """The first iteration that logs, or that must wait for a test, a snapshot, a check or an observer."""
-        param, now = self.param, self._iter
-        if (
-            self._is_due(param.display)
-            or (step_down := settings.next_step_down(param, now, self._rate_step)) == now
-        ):
-            return now
-        if self.observers or end == now + 1:
-            return now + 1
-        intervals = param.display, param.test_interval, param.snapshot, divergence.WEIGHT_CHECK_INTERVAL
-        return int(min(end, step_down, *((now // every + 1) * every for every in intervals if every > 0)))
 
     def _iterate(self, gpu: Accelerated | None) -> float:
         net, iteration, checkpoint = self.net, self._iter, self._checkpoints.take()
@@ -302,7 +290,7 @@ class Solver:
         self._last_display = (self._iter, now)
         speed = f"{(self._iter - before) / (now - then):g} iter/s, {now - then:g}s/{self.param.display} iters"
         logger.info("Iteration %d (%s), loss = %g", self._iter, speed, self._smoothed_loss())
-        _log_outputs("Train", self.net, {name: self.net.blobs[name].peek() for name in self.net.outputs})
+        log_outputs("Train", self.net, {name: self.net.blobs[name].peek() for name in self.net.outputs})
 
     def solve(self, state_file: AnyPath | None = None) -> None:
         """Train to `max_iter`, after restoring `state_file` if it is given."""
@@ -353,17 +341,8 @@ class Solver:
 
     def _test(self, index: int, net: Net) -> bool:
         logger.info("Iteration %d, Testing net (#%d)", self._iter, index)
-        count, loss = self.param.test_iter[index], 0.0
-        totals = Scores(net, self.param.ap_version)
-        for _ in range(count):
-            if self._stop_wanted:
-                return False
-            loss += net.forward_range(0, len(net.layers) - 1)
-            totals.add({name: net.blobs[name].peek() for name in net.outputs})
-        scores = totals.means(self.param.show_per_class_result)
-        if self.param.test_compute_loss:
-            logger.info("Test loss: %g", loss / max(count, 1))
-        _log_outputs("Test", net, scores)
+        if (scores := run_test(net, self.param, index, lambda: self._stop_wanted)) is None:
+            return False
         for observer in self.observers:
             observer.on_test(self, index, scores)
         return True
@@ -390,12 +369,9 @@ class Solver:
         divergence.check_weights(self.net, self._iter)
         if devices.choice.rank:  # rank 0 saves for all
             return
-        progress = Progress(
-            self.param.type, self._seed, [progress_of(net) for net in (self.net, *self.test_nets)]
-        )
-        state = State(
-            self._iter, "", self._rate_step, [history.peek() for history in self._optimizer.history], progress
-        )
+        nets = [progress_of(net) for net in (self.net, *self.test_nets)]
+        history = [array.peek() for array in self._optimizer.history]
+        state = State(self._iter, "", self._rate_step, history, Progress(self.param.type, self._seed, nets))
         layers = self.net.parameters.saved(self.param.snapshot_diff)
         self.last_snapshot = self._snapshots.save(self._iter, self.net.graph.name, layers, state)
         self._saved_iter = self._iter
@@ -408,10 +384,7 @@ class Solver:
     def _restore(self, state_file: str) -> None:
         logger.info("Restoring previous solver status from %s", state_file)
         state, source = read_state(state_file), quoted(state_file)
-        if state.progress and state.progress.solver_type != self.param.type:
-            writer = quoted(state.progress.solver_type)
-            message = f"{source} was written by a {writer} solver, and this is {quoted(self.param.type)}"
-            raise CaffeError(message, help="to change the solver type, start from the weights with --weights")
+        check_solver_type(state, self.param.type, source)
         self._optimizer.check_history(state.history, source)
         if state.learned_net:
             self._load(weights_of(state_file, state))
@@ -424,11 +397,3 @@ class Solver:
             for index, (net, progress) in enumerate(zip((self.net, *self.test_nets), state.progress.nets)):
                 with devices.as_replica(0):
                     resume(net, seeds.derive(self._seed, index), progress)
-
-
-def _log_outputs(kind: str, net: Net, outputs: Mapping[str, np.ndarray]) -> None:
-    values = ((name, value) for name, array in outputs.items() for value in array.ravel().tolist())
-    for number, (name, value) in enumerate(values):
-        weight = net.blob_loss_weights[name]
-        tail = f" (* {weight:g} = {weight * value:g} loss)" if weight else ""
-        logger.info("    %s net output #%d: %s = %g%s", kind, number, name, value, tail)

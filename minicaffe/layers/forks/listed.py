@@ -10,17 +10,17 @@ import numpy as np
 
 from minicaffe.backends.ops import Shape
 from minicaffe.data.listing import Listing
-from minicaffe.data.order import BATCH, SKIP, Order, generator
+from minicaffe.data.order import BATCH, generator
 from minicaffe.data.prefetch import parallel_map
 from minicaffe.errors import CaffeError, shape_text
 from minicaffe.formats.blobs import read_blob
 from minicaffe.formats.paths import resolve
 from minicaffe.layers.base import Layer
-from minicaffe.layers.data import Stored
+from minicaffe.layers.data import FromList
 
 
-class Listed(Stored):
-    """Reads the lines of a list in turn, or with `shuffle` in a new order in each epoch."""
+class Listed(FromList):
+    """Makes each item of a batch by itself."""
 
     def open_listing(self) -> Listing:
         raise NotImplementedError
@@ -33,38 +33,16 @@ class Listed(Stored):
     def listing(self) -> Listing:
         return self.open_listing()
 
-    @cached_property
-    def order(self) -> Order:
-        return Order(len(self.listing), self.param.shuffle, self.context.seed)
-
-    def item_count(self) -> int:
-        return len(self.listing)
-
-    @property
-    def has_random_order(self) -> bool:
-        return bool(self.param.shuffle or self.param.rand_skip > 1)
-
     def item_shapes(self) -> list[Shape]:
         return [part.shape for part in self.item(0, generator(self.context.seed, BATCH))]
 
     def batch(self, number: int) -> list[np.ndarray]:
-        seed, skips = self.context.seed, self.param.rand_skip
-        chosen = self.share(
-            self.order, int(generator(seed, SKIP).integers(skips)) if skips else 0, number
-        ).tolist()
+        seed, chosen = self.context.seed, self.share(self.order, self.skip, number).tolist()
 
         def make(place: int) -> list[np.ndarray]:
             return self.item(chosen[place], generator(seed, BATCH, self.own_number(number), place))
 
         return list(map(stacked, zip(*parallel_map(make, range(len(chosen))))))
-
-    def new_size(self) -> Shape | None:
-        size = self.param.new_height, self.param.new_width
-        if any(size) != all(size):
-            raise self.error(
-                f"{self.param_name}.new_height", "give both new_height and new_width, or neither"
-            )
-        return size if all(size) else None
 
 
 def stacked(items: Sequence[np.ndarray]) -> np.ndarray:
