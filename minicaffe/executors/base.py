@@ -73,7 +73,7 @@ class Executor(ABC):
         self.ops, self.is_plain = ops, is_plain
 
     def specialize(self, trace: Trace, is_test: bool) -> Trace:
-        """Choose the types that a new trace computes in."""
+        """Give a new trace the rewrites and the types that suit the back end."""
         return trace
 
     def optimize(self, program: Program, gradients: Collection[Value] = ()) -> Program:

@@ -28,6 +28,7 @@ from minicaffe.program import bands, bfloat16, epilogues, integers, passes
 from minicaffe.program.interpreter import PRODUCTS, Arrays
 from minicaffe.program.ir import WRITES, Address, Program, Value
 from minicaffe.program.lower import Trace
+from minicaffe.program.strides import move_strides_up, skips_pixels
 from minicaffe.synced_array import SMALL, UNSTABLE
 
 LARGE = 1 << 25  # bytes of scratch that are given up, sooner than held beside as many again
@@ -75,11 +76,16 @@ class CpuExecutor(Executor):
         self._caches: weakref.WeakKeyDictionary[Value, Cache] = weakref.WeakKeyDictionary()
 
     def specialize(self, trace: Trace, is_test: bool) -> Trace:
+        ops, producers = trace.ops, trace.producers
+        if is_test and not self.is_plain and any(map(skips_pixels, ops)):
+            ops = move_strides_up(ops, producers, filter(None, trace.results.values()))
+            producers = producers | {value: op for op in ops for value in op.outputs}
         if self.ops.dtype == np.float32:
-            if not self.is_plain and any(op.kind == "quantize" for op in trace.ops):
-                trace.ops = integers.use_integers(trace.ops, trace.producers)
+            if not self.is_plain and any(op.kind == "quantize" for op in ops):
+                ops = integers.use_integers(ops, producers)
             elif self.in_bfloat16:
-                trace.ops = bfloat16.round_operands(trace.ops, trace.producers, is_test)
+                ops = bfloat16.round_operands(ops, producers, is_test)
+        trace.ops = ops
         return trace
 
     def optimize(self, program: Program, gradients: Collection[Value] = ()) -> Program:

@@ -41,11 +41,18 @@ def _can_be_cut(op: Op, is_direct: Callable[[Op], bool]) -> bool:
     return meets_image and (op.kind != "convolve" or is_direct(op))
 
 
-def _fit_together(chain: Sequence[Op]) -> bool:
-    sizes = [_bytes(op.outputs[0]) for op in chain[:-1]]
-    is_in_rows = max(sizes) > LARGE * chain[0].outputs[0].shape[0]
-    overlaps = sum(_window(op).extent[0] > _window(op).stride[0] for op in chain[1:])
-    return NARROWEST * min(sizes) >= max(sizes) and not (is_in_rows and overlaps > MOST_OVERLAPS)
+def _cut(chain: list[Op]) -> Iterator[list[Op]]:
+    """Into chains that suit one size of band, at the narrowest blobs."""
+    if len(chain) > 1:
+        sizes = [_bytes(op.outputs[0]) for op in chain[:-1]]
+        is_in_rows = max(sizes) > LARGE * chain[0].outputs[0].shape[0]
+        overlaps = sum(_window(op).extent[0] > _window(op).stride[0] for op in chain[1:])
+        if NARROWEST * min(sizes) < max(sizes) or (is_in_rows and overlaps > MOST_OVERLAPS):
+            middle = min(range(len(sizes)), key=lambda i: (sizes[i], abs(2 * i - len(sizes)))) + 1
+            yield from _cut(chain[:middle])
+            yield from _cut(chain[middle:])
+        else:
+            yield chain
 
 
 def _bands(chain: Sequence[Op]) -> Iterator[tuple[range, range]]:
@@ -112,11 +119,11 @@ def run_in_bands(program: Program, is_direct: Callable[[Op], bool]) -> Program:
         if _can_be_cut(op, is_direct):
             x = op.args[0]
             before = chains.get(x, []) if uses[x] == 1 and _bytes(x) > LARGE else []
-            if before and not before[-1].epilogue.into and _fit_together([*before, op]):
+            if before and not before[-1].epilogue.into:
                 chains[op.outputs[0]] = [*chains.pop(x), op]
             else:
                 chains[op.outputs[0]] = [op]
-    long = {chain[-1]: chain for chain in chains.values() if len(chain) > 1}
+    long = {chain[-1]: chain for whole in chains.values() for chain in _cut(whole)}
     waiting = {op for chain in long.values() for op in chain[:-1]}
     ops = [
         part

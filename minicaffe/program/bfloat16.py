@@ -22,7 +22,7 @@ _GIVE_FLOATS = {
     **dict.fromkeys(("affine", "moments", "channel_sum", "sum_pool", "sum_pool_grad"), 1),
     **dict.fromkeys(("add", "affine_grad", "affine_grad_sums", "rectify_grad"), 2),
 }
-_KEEP_TYPE = {"max_pool": 1, "max_pool_grad": 2, "lrn": 1, "lrn_grad": 2, "concatenate": 1}
+_KEEP_TYPE = {"max_pool": 1, "max_pool_grad": 2, "lrn": 1, "lrn_grad": 2, "concatenate": 1, "subsample": 1}
 _ACTIVATIONS = ("rectify", "elementwise")
 
 

@@ -72,7 +72,7 @@ def use_integers(ops: Sequence[Op], producers: Mapping[Value, Op]) -> list[Op]:
     for op in ops:
         if op.kind == "quantize":
             rewriter.twins[op.outputs[0]] = rewriter.quantize(op.args[0], Grid(*op.args[1:]), op.origin)
-        elif op.kind == "dequantize" and op.args[0] in rewriter.twins:
+        elif op.kind in ("dequantize", "subsample") and op.args[0] in rewriter.twins:
             op = Op(op.kind, (rewriter.twins[op.args[0]], *op.args[1:]), op.outputs, op.origin)
         elif op.kind in _OUTPUT_AXIS:
             op = rewriter.product(op)

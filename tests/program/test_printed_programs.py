@@ -99,6 +99,48 @@ def test_a_rectifier_goes_into_the_store_of_the_product(product, wanted, relu, t
     assert_as_plain(layers)
 
 
+@pytest.mark.parametrize(
+    "activation",
+    [
+        "ReLU6 c > c",
+        "HardSwish c > c",
+        "Clip c > c clip_param { min: -0.1 max: 0.2 }",
+        "ReLU6 c > c relu6_param { negative_slope: 0.5 }",
+    ],
+)
+def test_a_residual_sum_and_its_activation_go_into_the_store_too(activation):
+    layers = f"""b Convolution x > b {conv(4, 3)}
+        a Convolution x > a {conv(4, 3)}
+        s Eltwise a,b > c
+        r {activation}"""
+    assert each_pass(make(layers)) == ["convolve", "convolve"]
+    assert_as_plain(layers)
+
+
+def test_the_parts_of_a_concat_are_written_in_place():
+    layers = f"""{CONV} d Convolution x > d {conv(5, 3)}
+        inner Concat c,d > inner
+        n BatchNorm inner > n
+        e Convolution n > e {conv(3, 1)}
+        outer Concat inner,e > outer"""
+    net = make(layers)
+    assert each_pass(net).count("empty_images") == 1
+    assert net.program_text().count("| into") == 5
+    assert_as_plain(layers)
+
+
+def test_pixels_that_strided_convolutions_pass_over_are_not_computed():
+    layers = f"""{CONV} a Convolution c > a {conv(6, 3, "pad: 1")}
+        r ReLU a > a
+        b Convolution a > b {conv(4, 1)}
+        sum Eltwise c,b > sum
+        left Convolution sum > left {conv(2, 1, "stride: 4")}
+        right Convolution sum > right {conv(3, 1, "stride: 4")}"""
+    sizes = re.findall(r"convolve\(.*,(\d+)\]  # (\w+)", make(layers).program_text())
+    assert sizes == [("6", "c"), ("2", "a"), ("2", "b"), ("2", "left"), ("2", "right")]
+    assert_as_plain(layers)
+
+
 def test_a_rectifier_stays_apart_if_its_bottom_is_wanted_too():
     layers = f"{CONV} r ReLU c > r\n sum Eltwise c,r > sum"
     assert each_pass(make(layers)) == ["convolve", "rectify", "add"]

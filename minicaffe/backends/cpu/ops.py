@@ -131,6 +131,9 @@ class CpuOps(Ops):
         """For epilogues to write into."""
         return channels_first(memory.empty((shape[0], *shape[2:], shape[1]), dtype))
 
+    def subsample(self, x: Array, stride: Shape) -> Array:
+        return x[:, :, :: stride[0], :: stride[1]]
+
     def band(self, x: Array, images: range, rows: range) -> Array:
         return x[images.start : images.stop, :, rows.start : rows.stop]
 

@@ -17,7 +17,7 @@ from minicaffe.backends.cpu.elementwise.finishing import BIAS, SCALE, Finisher
 from minicaffe.backends.cpu.products.dot import passes_for, sum_type
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, types
 from minicaffe.backends.cpu.runtime.emitter import BYTE, INT32, INT64, Emitter, emitted
-from minicaffe.backends.cpu.runtime.simd import at
+from minicaffe.backends.cpu.runtime.simd import at, table
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 
 SUM, WEIGHT_GRAD, MAXIMUM = range(3)
@@ -46,9 +46,9 @@ class _Group:
 
     def __init__(self, e: Emitter, mode: int, pattern: Pattern, lanes: int, rows: int) -> None:
         self.e, self.mode, self.pattern, self.lanes, self.rows = e, mode, pattern, lanes, rows
-        b, (self.x, self.y, self.weights, blank, self.listed) = e.builder, e.parts(1)
+        b, (self.x, self.y, self.weights, blank, self.listed, self.cursors) = e.builder, e.parts(1)
         x_image, y_image, down, across, self.repeats, self.channels, *steps = e.parts(2)
-        self.tap_step, self.x_step, self.y_step, self.x_ahead, self.y_ahead = steps
+        self.tap_step, self.x_step, self.y_step, self.x_share = steps
         self.dtype = np.dtype(str(e.signature.args[1][2].dtype))  # of the weights
         self.terms = 1 if self.dtype.kind == "f" else 4 // e.size_of(self.x)  # in a word
         self.is_raw = mode == MAXIMUM and self.x.type.pointee == BYTE
@@ -101,18 +101,18 @@ class _Group:
         words = e.builder.shuffle_vector(*halves, ir.Constant(ir.VectorType(INT32, len(order)), order))
         return e.builder.bitcast(words, ir.VectorType(INT32, lanes))
 
-    def _fetch_next_row(self, in_x: Any, in_y: Any) -> None:
+    def _fetch_next_row(self) -> None:
+        """A step's share of it, in the order of memory, which is the quick one."""
         e, b = self.e, self.e.builder
-        with b.if_then(b.and_(*(cgutils.is_not_null(b, n) for n in (self.x_ahead, self.size)))):
-            last = b.gep(self.listed, [b.sub(self.size, INT64(self.pattern.entry))])
-            for line in range(0, self.lanes, 64 // e.size_of(self.x)):
-                x_ahead, y_ahead = (
-                    b.add(b.add(*pair), INT64(line)) for pair in ((in_x, self.x_ahead), (in_y, self.y_ahead))
-                )
-                for place in self.places:
-                    e.prefetch(b.gep(self.y, [b.add(place, y_ahead)]), self.mode != WEIGHT_GRAD)
-                for number in range(self.pattern.group * self.pattern.step):
-                    e.prefetch(self._source(last, number, x_ahead))
+        with b.if_then(cgutils.is_not_null(b, self.x_share)):
+            shares = (self.x, self.x_share), (self.y, INT64(self.lanes * self.pattern.group))
+            for i, (array, share) in enumerate(shares):
+                first = self._at(self.cursors, i)
+                with cgutils.for_range_slice(
+                    b, first, b.add(first, share), INT64(64 // e.size_of(array))
+                ) as (line, _):
+                    e.prefetch(b.gep(array, [line]), array is self.y and self.mode != WEIGHT_GRAD)
+                b.store(b.add(first, share), b.gep(self.cursors, [INT64(i)]))
 
     def _run(self, entry: Any, slots: list[Any], c: Any, in_x: Any, count: Any) -> None:
         """`slots` hold each pixel's result so far, or for the gradient its diff."""
@@ -153,7 +153,7 @@ class _Group:
         else:
             firsts = [self._read(pointer, count) for pointer in pointers]
         slots = [cgutils.alloca_once_value(b, first) for first in firsts]
-        self._fetch_next_row(in_x, in_y)
+        self._fetch_next_row()
         with cgutils.for_range_slice(b, INT64(0), self.size, INT64(self.rows * self.pattern.entry)) as (
             index,
             _,
@@ -173,11 +173,11 @@ def _slide(_: Any, form: Any, arrays: Any, way: Any, finish: Any) -> Any:
     """All the channels of one group of pixels, and of the next groups that only repeat it further along.
 
     form:   the constants that `slider` takes
-    arrays: (x, y, weights, a row of pixels for those outside x, room for a list of the window's runs)
-            A gradient reads y and adds to weights.
+    arrays: (x, y, weights, a row of pixels for those outside x, room for a list of the window's runs,
+            where to go on fetching x and y). A gradient reads y and adds to weights.
     way:    (where the image starts in x and in y, its row's and its group's entries in the tables of taps,
             the groups, the channels, the step between taps' weights, the steps in x and in y
-            from one group to the next, how far ahead to fetch x and y)
+            from one group to the next, how much of x to fetch at each step)
     """
 
     def emit(e: Emitter) -> None:
@@ -206,16 +206,24 @@ def slider(mode: int, lanes: int, rows: int, pattern: Pattern) -> Any:
     ) -> None:
         """For the gradient, each task has `room` of its own in `weights`."""
         count, each, x_size, y_size, room = sizes[:5]
+        cursors, line = table(2), sizes[5]
         for task in claim(queue):
             own = at(weights, task * room)
-            arrays = x, y, own, blank, workspace(queue, xs)
+            arrays = x, y, own, blank, workspace(queue, xs), cursors
             for c in range(room):
                 own[c] = 0
             for row in range(task * each, min(count, (task + 1) * each)):
                 image, down = row // len(ys), at(ys, row % len(ys) * ys.shape[1] * 2)
+                last = np.int64(0)
+                for i in range(down[0]):
+                    last = max(last, down[2 * i + 3])
+                cursors[0], cursors[1] = (
+                    image * x_size + last + line,
+                    image * y_size + down[1] + y_size // len(ys),
+                )
                 for block in range(len(xs)):
                     across = at(xs, block * xs.shape[1] * xs.shape[2])
                     way = image * x_size, image * y_size, down, across, repeats[block]
-                    _slide(form, arrays, way + sizes[5:], finish)
+                    _slide(form, arrays, way + sizes[6:], finish)
 
     return kernel(slide)

@@ -53,6 +53,8 @@ def _taps(axis: Shape, back: bool, pattern: Pattern, units: Shape, in_sets_of: i
     (size, source, kernel, stride, pad, dilation), (group, run, step) = axis, pattern
     apart = stride if back else 1  # positions this far apart meet the same taps
     starts = np.concatenate([np.arange(first, size, apart * group) for first in range(min(apart, size))])
+    if group == 1:  # rows keep their order, which is the quick one
+        starts.sort()
     positions = starts[:, None] + apart * np.arange(group)
     pixel = np.minimum(np.arange(pattern.span) // step, group - 1)  # one that reads each source
     within = np.arange(pattern.span) - pixel * step
@@ -141,12 +143,14 @@ def _slide(
         room = weights[0].size
     elif weights is None:
         weights = constant(0, 0, dtype)
-    ahead = line * (1 if back else window.stride[0]) * (x.nbytes + y.nbytes > CACHED_BYTES)
-    steps = channels, -channels if back else channels, *moves, ahead, y_line
-    sizes = (rows, each, x.shape[1] * line, y.shape[1] * y_line, room, *steps)
+    lanes = _lanes(mode, pattern, channels, x.dtype)
+    steps_in_image = y.shape[1] * int(repeats.sum()) * -(-channels // lanes)
+    is_fetched = x.nbytes + y.nbytes > CACHED_BYTES and x.shape[1] < 4 * y.shape[1]
+    steps = -channels if back else channels, *moves, is_fetched * -(-x[0].size // steps_in_image)
+    sizes = (rows, each, x[0].size, y.shape[1] * y_line, room, line, channels, *steps)
     reach = int(repeats.max()) * moves[0] + channels
     arrays = head(x), head(y), head(weights), constant(outside, 1 << reach.bit_length(), x.dtype)
-    slide = sliding.slider(mode, _lanes(mode, pattern, channels, x.dtype), together, pattern)
+    slide = sliding.slider(mode, lanes, together, pattern)
     listed = ys.shape[1] * xs.shape[1] * pattern.entry
     threads.run(slide, -(-rows // each), *arrays, ys, xs, repeats, sizes, finish, room=listed)
     return weights
