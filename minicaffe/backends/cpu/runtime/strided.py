@@ -76,17 +76,18 @@ def offsets(out: Any, axes: Any, which: int, start: int, count: int) -> None:
 
 
 @intrinsic
-def _consecutive(_: Any, places: Any) -> Any:
-    """Whether eight offsets follow one another."""
+def _evenly_spaced(_: Any, places: Any, step: Any) -> Any:
+    """Whether eight offsets are each a `step` further on."""
 
     def emit(e: Emitter) -> Any:
         b, found = e.builder, e.load(e.pointer(0), 8)
-        expected = b.add(e.splat(b.load(e.pointer(0)), 8), ir.Constant(found.type, list(range(8))))
+        ramp = b.mul(e.splat(e.integer(1), 8), ir.Constant(found.type, list(range(8))))
+        expected = b.add(e.splat(b.load(e.pointer(0)), 8), ramp)
         return b.icmp_signed(
             "==", b.bitcast(b.icmp_signed("==", found, expected), ir.IntType(8)), ir.IntType(8)(-1)
         )
 
-    return emitted(types.boolean, (places,), emit)
+    return emitted(types.boolean, (places, step), emit)
 
 
 @intrinsic
@@ -111,16 +112,43 @@ def _transpose(_: Any, to: Any, to_rows: Any, source: Any, columns: Any) -> Any:
     return emitted(types.void, (to, to_rows, source, columns), emit)
 
 
+@intrinsic
+def _interleave_three(_: Any, to: Any, source: Any, columns: Any) -> Any:
+    """to[3 i + j] = source[i + columns[j]], for i below 8 and j below 3."""
+
+    def emit(e: Emitter) -> None:
+        first, second, third = (
+            e.load(e.pointer(1, e.builder.load(e.pointer(2, INT64(j)))), 8) for j in range(3)
+        )
+        order = ir.Constant(ir.VectorType(INT32, 24), [i // 3 + i % 3 * 8 for i in range(24)])
+        e.store(
+            e.pointer(0), e.builder.shuffle_vector(e.joined([first, second]), e.joined([third, third]), order)
+        )
+
+    return emitted(types.void, (to, source, columns), emit)
+
+
 @subroutine
 def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, columns: Any, width: int) -> None:
     """to[to_rows[i] + j] = source[rows[i] + columns[j]]."""
     if (
-        width >= 8 and columns[1] != columns[0] + 1 and (height < 8 or not _consecutive(rows))
+        width >= 8 and columns[1] != columns[0] + 1 and (height < 8 or not _evenly_spaced(rows, 1))
     ):  # nothing runs on
         for i in range(height):
             target_row, source_row = at(to, to_rows[i]), at(source, rows[i])
             for j in range(width):
                 target_row[j] = source_row[columns[j]]
+        return
+    if width == 3 and columns[1] != columns[0] + 1:  # the planes of a colour image
+        i = 0
+        while i < height:
+            if i + 8 <= height and _evenly_spaced(at(rows, i), 1) and _evenly_spaced(at(to_rows, i), 3):
+                _interleave_three(at(to, to_rows[i]), at(source, rows[i]), columns)
+                i += 8
+            else:
+                for j in range(3):
+                    to[to_rows[i] + j] = source[rows[i] + columns[j]]
+                i += 1
         return
     j = 0
     while j < width:
@@ -134,7 +162,7 @@ def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, colum
             run = 8
             i = 0
             while i < height:
-                if i + 8 <= height and _consecutive(at(rows, i)):
+                if i + 8 <= height and _evenly_spaced(at(rows, i), 1):
                     _transpose(at(to, j), at(to_rows, i), at(source, rows[i]), at(columns, j))
                     i += 8
                 else:
