@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from minicaffe.backends.ops import Shape
 from minicaffe.program.ir import Op, Origin, Value
@@ -64,7 +65,7 @@ class _Sampler:
     def sampled(self, x: Value, stride: Shape, origin: Origin) -> Value:
         """The pixels of `x` that are a `stride` apart."""
         if (x, stride) not in self._sampled:
-            op, kind, args = self.producers.get(x), "subsample", [x, stride]
+            op, kind, args = self.producers.get(x), "subsample", list[Any]([x, stride])
             if op and (self.is_spared(x, stride) or op.kind == "dequantize"):  # bytes are quicker to copy
                 kind, args, origin = op.kind, list(op.args), op.origin
                 if kind == "convolve" and _pointwise_stride(op) != _EVERY:

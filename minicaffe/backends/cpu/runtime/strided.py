@@ -227,7 +227,7 @@ def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[A
     # Columns are consecutive in the target; rows follow the source, so that both are read in whole lines.
     columns: Axis = []
     while levels and levels[-1][0] == length(columns) and length(columns) < 2 * LANES:
-        if levels[-1][1] == 1 and length(columns) >= 8:
+        if levels[-1][1] == 1 and (length(columns) >= 8 or length(columns) == 3):
             break
         _, stride, n = levels.pop()
         columns.insert(0, (n, stride))
