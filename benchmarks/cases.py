@@ -13,10 +13,13 @@ import numpy as np
 from nets import NETS
 
 import minicaffe
-from minicaffe.quantization import quantize_all
+from minicaffe import quantization
 
 SOLVER = 'net: "train.prototxt" base_lr: 0.0001 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005\n'
 SAMPLES = 4  # for calibrating; a larger batch repeats them
+# Our int8 model is named for the code that makes it, so that an outdated one is never timed.
+_QUANTIZER = b"".join(map(Path.read_bytes, sorted(Path(quantization.__file__).parent.glob("*.py"))))
+INT8 = f"int8-{hashlib.sha256(_QUANTIZER).hexdigest()[:8]}.caffemodel"
 
 
 def write_training(folder, case):
@@ -64,10 +67,10 @@ def make_model(folder, name, python):
         run = functools.partial(subprocess.run, cwd=scratch, check=True, stdout=subprocess.DEVNULL)
         if name == "model.onnx":
             run([sys.executable, "-m", "minicaffe", "export", prototxt, weights, "--no-check", "-o", name])
-        elif name == "int8.caffemodel":
+        elif name == INT8:
             net = minicaffe.Net(prototxt, minicaffe.TEST, weights=weights)
             batches = [{net.inputs[0]: np.load(folder / "data.npy")}]
-            quantize_all(net, batches).save(Path(scratch) / "int8")
+            quantization.quantize_all(net, batches).save(Path(scratch, name).with_suffix(""))
         else:
             make_model(folder, "model.onnx", python)
             run([python, Path(__file__).resolve().with_name("onnx_peer.py"), folder, name])

@@ -45,7 +45,7 @@ ENGINES = {  # for each mode and precision, the engines, and the model that each
     },
     ("infer", "bfloat16"): {"minicaffe": WEIGHTS, "torch-last": None, "openvino": "model.onnx"},
     ("infer", "int8"): {
-        "minicaffe": "int8.caffemodel",
+        "minicaffe": cases.INT8,
         "ort-qdq": "qdq.onnx",
         "ort-qoperator": "qoperator.onnx",
         "openvino": "qdq.onnx",

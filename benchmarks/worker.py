@@ -21,8 +21,8 @@ def pycaffe(job, x):
     if job.precision == "bfloat16":
         caffe.set_precision("bfloat16")
     if not job.train:
-        prototxt = "int8.prototxt" if job.precision == "int8" else "deploy.prototxt"
-        net = caffe.Net(prototxt, caffe.TEST, weights=job.model)
+        stem = os.path.splitext(job.model)[0] if job.precision == "int8" else "deploy"
+        net = caffe.Net(stem + ".prototxt", caffe.TEST, weights=job.model)
         net.blobs[net.inputs[0]].reshape(*x.shape)
         inputs = {net.inputs[0]: x}
         return lambda: net.forward(**inputs)
