@@ -11,6 +11,7 @@ import numpy as np
 
 from minicaffe.backends.cpu.convolution import dispatch, patches, windows
 from minicaffe.backends.cpu.elementwise import formula, indexing, interpreter, pointwise
+from minicaffe.backends.cpu.elementwise.blend import blend, finished
 from minicaffe.backends.cpu.elementwise.lrn import lrn
 from minicaffe.backends.cpu.elementwise.softmax import softmax
 from minicaffe.backends.cpu.products import dense, update
@@ -78,10 +79,6 @@ def _gated(a: Any, b: Any, c: Any, gate: Gate | None) -> tuple[tuple[Any, ...], 
     return ((a, b, c, gate.scale, gate.shift), gate.slope) if gate else ((a, b, c, a, a), 1)
 
 
-class _ShapedProduct(update.Product):
-    shape: Any = ()  # of the weights, which may be filters
-
-
 class CpuOps(Ops):
     """Beyond the interface, it reads bfloat16 and bytes, and most primitives can end with an epilogue."""
 
@@ -115,17 +112,17 @@ class CpuOps(Ops):
 
     def cast(self, x: Array, dtype: np.dtype[Any], epilogue: Epilogue = NOTHING) -> Array:
         """To bfloat16 or back."""
-        return pointwise.finished(x, epilogue._replace(dtype=dtype) if epilogue.dtype is None else epilogue)
+        return finished(x, epilogue._replace(dtype=dtype) if epilogue.dtype is None else epilogue)
 
     def quantize(self, x: Array, scale: float, zero_point: int) -> Array:
         if self.dtype != np.float32:
             return super().quantize(x, scale, zero_point)
-        return pointwise.finished(x, Epilogue(dtype=BYTES, grid=Grid(scale, zero_point)))
+        return finished(x, Epilogue(dtype=BYTES, grid=Grid(scale, zero_point)))
 
     def dequantize(self, q: Array, scale: float, zero_point: int, epilogue: Epilogue = NOTHING) -> Array:
         if self.dtype != np.float32:
             return super().dequantize(q, scale, zero_point)
-        return pointwise.finished(q, epilogue._replace(input_grid=Grid(scale, zero_point)))
+        return finished(q, epilogue._replace(input_grid=Grid(scale, zero_point)))
 
     def empty_images(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """For epilogues to write into."""
@@ -212,9 +209,7 @@ class CpuOps(Ops):
         if not update.worth_fusing(a, b):
             return self.reshape(self.matmul(a, b), shape)
         # Copies, because a caller's view may be the memory of either; they are small beside the result.
-        gradient = _ShapedProduct(copied(a), copied(b))
-        gradient.shape = shape
-        return gradient
+        return update.Product(copied(a), copied(b), shape)
 
     def materialize(self, x: Array) -> Array:
         if not isinstance(x, update.Product):
@@ -233,7 +228,7 @@ class CpuOps(Ops):
             multiply(Matrices(gradient.a), Matrices(gradient.b), Matrices(rows), add=True)
         else:
             term = contiguous(self.reshape(self.materialize(gradient), total.shape))
-            pointwise.blend(total, None, (), epilogue=Epilogue(addend=term), out=total)
+            blend(total, None, (), epilogue=Epilogue(addend=term), out=total)
         return total
 
     def convolve(
@@ -289,7 +284,7 @@ class CpuOps(Ops):
         y = windows.weighted_sum(pixels(x), common, window, factors.shape, False, None, now)
         if rest is None:
             return channels_first(y)
-        return pointwise.finished(channels_first(self.elementwise(product, y, rest)), epilogue)
+        return finished(channels_first(self.elementwise(product, y, rest)), epilogue)
 
     def sum_pool_grad(
         self, dy: Array, window: Window, factors: np.ndarray, size: Shape, epilogue: Epilogue = NOTHING
@@ -321,7 +316,7 @@ class CpuOps(Ops):
     def affine(
         self, x: Array, scale: Array, shift: Array, centre: Array | None = None, epilogue: Epilogue = NOTHING
     ) -> Array:
-        return pointwise.blend(x, None, (scale, shift), 1, epilogue)
+        return blend(x, None, (scale, shift), 1, epilogue)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         if not x.size:
@@ -353,7 +348,7 @@ class CpuOps(Ops):
         gate: Gate | None,
         epilogue: Epilogue = NOTHING,
     ) -> Array:
-        return pointwise.blend(dy, x, *_gated(a, b, c, gate), epilogue)
+        return blend(dy, x, *_gated(a, b, c, gate), epilogue)
 
     def elementwise(self, function: Callable[..., Array], *arrays: Array) -> Array:
         program = formula.for_arrays(function, arrays)
@@ -376,13 +371,13 @@ class CpuOps(Ops):
         return super().softmax(x, axis) if y is None else y
 
     def add(self, a: Array, b: Array, epilogue: Epilogue = NOTHING) -> Array:
-        return pointwise.finished(np.asarray(a), epilogue._replace(addend=np.asarray(b)))
+        return finished(np.asarray(a), epilogue._replace(addend=np.asarray(b)))
 
     def rectify(self, x: Array, slope: Slope, epilogue: Epilogue = NOTHING) -> Array:
-        return pointwise.finished(np.asarray(x), epilogue._replace(slope=slope))
+        return finished(np.asarray(x), epilogue._replace(slope=slope))
 
     def rectify_grad(self, dy: Array, x: Array, slope: float, epilogue: Epilogue = NOTHING) -> Array:
-        return pointwise.blend(np.asarray(dy), np.asarray(x), (1, 0, 0, 1, 0), slope, epilogue)
+        return blend(np.asarray(dy), np.asarray(x), (1, 0, 0, 1, 0), slope, epilogue)
 
     def update(
         self,

@@ -12,7 +12,8 @@ from minicaffe.backends.cpu.convolution import direct, windows, winograd
 from minicaffe.backends.cpu.convolution.repair import MOST_AXES, repair
 from minicaffe.backends.cpu.convolution.toom_cook import LINE
 from minicaffe.backends.cpu.elementwise import finishing
-from minicaffe.backends.cpu.elementwise.pointwise import add_up, finished
+from minicaffe.backends.cpu.elementwise.blend import finished
+from minicaffe.backends.cpu.elementwise.pointwise import add_up
 from minicaffe.backends.cpu.products import integers
 from minicaffe.backends.cpu.products.gemm import Panels
 from minicaffe.backends.cpu.products.tile import ROWS

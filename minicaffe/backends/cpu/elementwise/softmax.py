@@ -10,7 +10,7 @@ from minicaffe.backends.cpu.elementwise.interpreter import exp
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import kernel
 from minicaffe.backends.cpu.runtime.emitter import LANES
-from minicaffe.backends.cpu.runtime.simd import at, load, select, splat, store, total
+from minicaffe.backends.cpu.runtime.simd import at, load, select, splat, store, swapped, total
 from minicaffe.backends.cpu.runtime.strided import head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 
@@ -27,6 +27,12 @@ def _softmax(queue: int, x: Any, out: Any, rows: int, each: int, classes: int) -
         for first in range(task * each, end, step):
             source, y = at(x, first * classes), at(out, first * classes)
             count = min(step, end - first) * classes
+            if classes == 2:  # as every detector has
+                for j in range(0, count, LANES):
+                    pairs = load(source, j, count - j)
+                    powers = exp(pairs - select(pairs > swapped(pairs), pairs, swapped(pairs)))
+                    store(y, j, count - j, powers / (powers + swapped(powers)))
+                continue
             for row in range(0, count, classes):
                 largest = source[row]
                 if whole:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu.elementwise import finishing, pointwise
+from minicaffe.backends.cpu.elementwise import finishing
+from minicaffe.backends.cpu.elementwise.blend import finished
 from minicaffe.backends.cpu.products import integers
-from minicaffe.backends.cpu.products.gemm import Matrices, Panels, even, multiply, pack
+from minicaffe.backends.cpu.products.gemm import COPIED_DEPTH, Matrices, Panels, even, multiply, pack
 from minicaffe.backends.cpu.products.words import as_words
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
@@ -23,6 +24,7 @@ from minicaffe.backends.ops import Cache
 FEW = LANES // 4  # rows that would leave most of a vector idle
 MANY = 64  # rows that pay for rearranging the large matrix, after which their zeros can be skipped
 SMALL = 8192  # values of a matrix that is rearranged sooner than two more kernels begin
+MOST_PACKED = 1 << 20  # values of steady weights that are worth a second copy
 RUN = 1024  # the most of a row that one thread must have to itself; memory is quick only in long runs
 TERMS = 256  # that are added one by one; longer sums are added in parts of this many, or they would drift
 
@@ -121,7 +123,10 @@ def matmul(
     is_few = a.size and rows < min(columns, MANY) and (by_columns or (rows <= FEW and b.flags.c_contiguous))
     if not is_few and depth and bias is not None:
         y = finishing.result((rows, columns), a.dtype, epilogue)
-        multiply(Matrices(a), Matrices(b), Matrices(y), finishing.finish_for(epilogue, y, columns, bias))
+        # Packing changes no bit of sums that are not cut.
+        packs = cache is not None and depth <= COPIED_DEPTH and b.size <= MOST_PACKED
+        right = cached(cache, "panels", lambda: pack(Matrices(b))) if packs else Matrices(b)
+        multiply(Matrices(a), right, Matrices(y), finishing.finish_for(epilogue, y, columns, bias))
         return y
     y = memory.empty((rows, columns), a.dtype)
     if not is_few:
@@ -136,4 +141,4 @@ def matmul(
         y = y.reshape(columns, rows)
         multiply(Matrices(b.T), pack(Matrices(a.T), meets_zeros=False), Matrices(y), has_zeros=False)
         y = contiguous(y.T)
-    return pointwise.finished(y, epilogue, bias)
+    return finished(y, epilogue, bias)

@@ -44,6 +44,7 @@ from minicaffe.backends.epilogue import BFLOAT16, NOTHING, float_type
 from minicaffe.backends.ops import Shape
 
 UNCUT_DEPTH = 512  # with packed panels, sums this long are never cut into blocks
+COPIED_DEPTH = 256  # nor, where blocks are copied, are sums this long
 TASK_WORK = 1 << 18  # multiplications that are worth a task
 
 
@@ -135,7 +136,9 @@ def _plan(
     terms = 1 + pairs  # in a word
     copies = copies_a or not packed
     block_k = even(
-        part_k, 256 * terms if copies else min(MOST_DEPTH, max(UNCUT_DEPTH, BLOCK_FLOATS // n)), terms
+        part_k,
+        COPIED_DEPTH * terms if copies else min(MOST_DEPTH, max(UNCUT_DEPTH, BLOCK_FLOATS // n)),
+        terms,
     )
     block_n = even(n, min(MOST_COLUMNS, (1 if packed else 2 * terms) * BLOCK_FLOATS // block_k), unit)
     block_m = even(m, MOST_ROWS if copies else 192, STRIP)

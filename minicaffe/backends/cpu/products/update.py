@@ -19,6 +19,7 @@ from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.simd import at, load, splat, store, table
 from minicaffe.backends.cpu.runtime.strided import contiguous, head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
+from minicaffe.backends.ops import Shape
 from minicaffe.backends.rules import HISTORY_LENGTH, SGD, Update, scheduled, step
 
 inlined(step)
@@ -35,10 +36,7 @@ class Product(NamedTuple):
 
     a: np.ndarray
     b: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.a), self.b.shape[1]
+    shape: Shape  # of the weights, which may be filters
 
 
 @functools.cache

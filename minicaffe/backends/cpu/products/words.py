@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from minicaffe.backends.cpu.elementwise.pointwise import finished
+from minicaffe.backends.cpu.elementwise.blend import finished
 from minicaffe.backends.cpu.products.dot import PAIRS, QUADS
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, kernel, types

@@ -227,6 +227,13 @@ def emit_rectify(e: Emitter, x: Any, slope: Any) -> Any:
 
 
 @intrinsic
+def swapped(_: Any, vector: Any) -> Any:
+    """Each even lane changed with the next."""
+    order = ir.Constant(ir.VectorType(INT32, LANES), [lane ^ 1 for lane in range(LANES)])
+    return emitted(vector, (vector,), lambda e: e.builder.shuffle_vector(e.values[0], e.values[0], order))
+
+
+@intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes, added pairwise."""
 
