@@ -97,7 +97,7 @@ def folds_for(x: np.ndarray, channels: int, lanes: int) -> int:
     return lanes // math.gcd(lanes, channels) if channels < 4 * LANES and x.size > FEW else 1
 
 
-def repeated(terms: Terms, folds: int) -> list[Any]:
+def repeated(terms: tuple[Any, ...], folds: int) -> list[Any]:
     """The arrays among them, end to end. One that comes twice is copied once."""
     made = {id(term): term for term in terms}
     for key, term in made.items():
