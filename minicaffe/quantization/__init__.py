@@ -78,11 +78,13 @@ def quantize(
     items, others = pools.split(samples, test_samples)
     items.sort(key=lambda item: [x.shape for x in item.inputs.values()])
     batches = list(sampling.batches(items, net))
-    say(f"Calibrating on {len(items):,} items.")
-    if len(items) < _FEW:
+    count = len(items)
+    del items  # the batches are copies
+    say(f"Calibrating on {count:,} items.")
+    if count < _FEW:
         log.logger.warning("So few samples may not show the range of each blob; a few hundred are better.")
     result = quantize_net(net, [batch.inputs for batch in batches], tolerance, keep)
-    report = Report(result.layers, result.kept, result.share, len(items), is_held_out=others is not None)
+    report = Report(result.layers, result.kept, result.share, count, is_held_out=others is not None)
     with log.only(logging.WARNING):
         compare(net, result, batches if others is None else sampling.batches(others, net), report)
     layers = [SavedLayer(record, []) for record in preparation.as_records(steps, declared)]

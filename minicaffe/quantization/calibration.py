@@ -86,7 +86,7 @@ class Calibration:
     def _histogram(self, value: Value, low: np.ndarray, high: np.ndarray) -> Histogram:
         reader = self.wiring.sole_reader(value)
         floor = _FLAT_BELOW.get(reader.spec.type if reader else "", -np.inf)
-        return Histogram(max(float(low.min()), floor), float(high.max()))
+        return Histogram(max(float(low.min()), floor), float(high.max()), len(self._batches))
 
     def _share_grids(self) -> None:
         """Bytes pass through Concat and max pooling as they are, if both sides have one grid."""

@@ -24,8 +24,9 @@ from minicaffe.quantization.wiring import Wiring, multiply_adds
 
 TOLERANCE = 0.05
 _EXPORT_ALLOWANCE = 1.5  # an export has up to twice the roundings, whose errors add as squares
-_RANKING_COST = 3e11  # multiply-adds for trying each layer alone; it decides how many batches that takes
-_MOST_TO_RANK_ON = 64  # items
+# Each trial takes as many items as these allow.
+_TRIAL_COST = 3e11  # multiply-adds, for one form of the whole net, or for all the layers one by one
+_MOST_TO_JUDGE_ON, _MOST_TO_RANK_ON = 256, 64
 
 
 class Quantized(NamedTuple):
@@ -67,7 +68,8 @@ def quantize_net(
     kept: dict[Step, float] = {}
     chosen, for_onnx = products, onnx_roundings(calibration, products)
     if tolerance < math.inf:
-        judge, few = Judge(wiring, samples, fork), _batches_to_rank_on(net, samples, total * len(products))
+        judge = Judge(wiring, samples[: _batches_for(net, samples, total, _MOST_TO_JUDGE_ON)], fork)
+        few = _batches_for(net, samples, total * len(products), _MOST_TO_RANK_ON)
         kept = worst(
             products,
             lambda steps: judge.error(place(calibration, steps)),
@@ -145,9 +147,9 @@ def _checked(net: Net, batches: Iterable[Mapping[str, ArrayLike]]) -> list[Array
     return samples
 
 
-def _batches_to_rank_on(net: Net, batches: list[Arrays], cost: int) -> int:
-    """`cost` is that of ranking on one input of the net's own shape."""
+def _batches_for(net: Net, batches: list[Arrays], cost: int, most_items: int) -> int:
+    """How many a trial can afford, if it takes `cost` multiply-adds on an input of the net's own shape."""
     name = net.inputs[0]
     first = batches[0][name]
-    affordable = _RANKING_COST / (cost * max(first.size, 1) / max(net.blobs[name].count, 1))
-    return max(int(min(affordable, _MOST_TO_RANK_ON / max(len(first), 1))), 1)
+    affordable = _TRIAL_COST / (cost * max(first.size, 1) / max(net.blobs[name].count, 1))
+    return max(int(min(affordable, math.ceil(most_items / max(len(first), 1)))), 1)

@@ -30,6 +30,9 @@ def observe(
             names[top] = top.name if spec.type == "Input" else f"{top.name} ({len(names)})"
         spec.name = f"{spec.name} ({index})"  # twins have the same name
         spec.bottom[:], spec.top[:] = ([names[x] for x in side] for side in (step.bottoms, step.tops))
+        for field in "convolution_param", "inner_product_param":
+            if step.arrays and spec.HasField(field):  # drawing weights would take longer than the passes
+                getattr(spec, field).ClearField("weight_filler")
         layers.append(SavedLayer(spec, step.arrays))
     with log.only(logging.ERROR):
         net = Converted(NetParameter(layer=[x.spec for x in layers], fork=fork), layers, []).load()

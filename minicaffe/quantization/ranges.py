@@ -9,7 +9,7 @@ import numpy as np
 from minicaffe import int8
 
 _BINS = 8192
-_MOST_COUNTED = 1 << 18  # of the values in one batch
+_MOST_COUNTED = 1 << 22  # of the values in all the batches
 _SHARES = 0.96 ** np.arange(80)  # of the whole range, that are tried
 
 
@@ -35,16 +35,16 @@ class Grid(NamedTuple):
 class Histogram:
     """Of values between two bounds. One beyond them counts as if it lay on the bound."""
 
-    def __init__(self, low: float, high: float) -> None:
+    def __init__(self, low: float, high: float, batches: int) -> None:
         self.low, self.high = min(low, 0.0), max(high, 0.0)
         self.width = max((self.high - self.low) / _BINS, int8.SMALLEST_STEP)
         self.counts = np.zeros(_BINS)
-        self._random = np.random.default_rng(0)
+        self._most, self._random = -(-_MOST_COUNTED // batches), np.random.default_rng(0)
 
     def add(self, values: np.ndarray) -> None:
-        values, weight = values.ravel(), max(values.size / _MOST_COUNTED, 1)
+        values, weight = values.ravel(), max(values.size / self._most, 1)
         if weight > 1:
-            values = values[self._random.integers(values.size, size=_MOST_COUNTED)]
+            values = values[self._random.integers(values.size, size=self._most)]
         places = (values[values != 0] - self.low) / self.width  # zeros have no error on any grid
         self.counts += weight * np.bincount(places.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
 

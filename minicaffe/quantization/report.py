@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 
+from minicaffe import backends
 from minicaffe.convert import comparing
 from minicaffe.errors import printable
+from minicaffe.graph import Node
+from minicaffe.layers.base import Context, Run
+from minicaffe.layers.forks.detection_evaluate import DetectionEvaluate, average_precisions
 from minicaffe.net import Net
 from minicaffe.prediction.model import class_scores
+from minicaffe.proto.caffe_pb2 import TEST, LayerParameter
 from minicaffe.quantization.nets import Quantized
 from minicaffe.quantization.samples import Item
 from minicaffe.quantization.selection import Drift
+from minicaffe.training.detection import AP_VERSION
 
 
 @dataclass
@@ -26,6 +33,7 @@ class Report:
     is_held_out: bool = True  # whether those are others
     errors: dict[str, float] = field(default_factory=dict)  # relative, of each output or of its scores
     agreement: float | None = None  # the share of items whose best class is the same
+    measure: str = "accuracy"  # or a detector's "mAP"
     accuracy_before: float | None = None
     accuracy_after: float | None = None
 
@@ -46,7 +54,7 @@ class Report:
         if self.accuracy_before is not None and self.accuracy_after is not None:
             points = 100 * (self.accuracy_after - self.accuracy_before)
             both = f"{self.accuracy_before:.4f} in float32, {self.accuracy_after:.4f} in int8"
-            lines.append(f"  accuracy: {both} ({points:+.2f} points)")
+            lines.append(f"  {self.measure}: {both} ({points:+.2f} points)")
         return lines
 
 
@@ -56,7 +64,9 @@ def compare(net: Net, result: Quantized, batches: Iterable[Item], report: Report
     drifts = {name: Drift() for name in result.judged if name in net.blobs and name in quantized.blobs}
     scores = scores if scores in quantized.blobs else None
     classes = net.blobs[scores].shape[1] if scores else 0
-    blobs, guesses, labels = [*drifts, *filter(None, [scores])], [], []
+    detector = next((node for node in net.graph.nodes if node.type == "DetectionOutput"), None)
+    blobs, guesses, labels, marks = [*drifts, *net.outputs], [], [], []
+    blobs = [name for name in blobs if name in quantized.blobs]
     for batch in batches:
         wanted, found = (comparing.forward(each, batch.inputs, blobs) for each in (net, quantized))
         for name, drift in drifts.items():
@@ -69,7 +79,12 @@ def compare(net: Net, result: Quantized, batches: Iterable[Item], report: Report
                 [x[scores].reshape(-1, classes)[: batch.length].argmax(1) for x in (wanted, found)]
             )
             labels += [] if batch.labels is None else [batch.labels]
+        if detector and batch.boxes is not None and detector.tops[0] in blobs:
+            marks.append([_marked(detector, x[detector.tops[0]], batch.boxes) for x in (wanted, found)])
     report.errors = {name: drift.error for name, drift in drifts.items()}
+    if marks:
+        report.measure = "mAP"
+        report.accuracy_before, report.accuracy_after = map(_mean_precision, zip(*marks))
     if guesses:
         before, after = np.concatenate(guesses, axis=1)
         report.agreement = float(np.mean(before == after))
@@ -77,3 +92,23 @@ def compare(net: Net, result: Quantized, batches: Iterable[Item], report: Report
             report.accuracy_before, report.accuracy_after = (
                 float(np.mean(x == truth)) for x in (before, after)
             )
+
+
+def _marked(detector: Node, detections: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """What a DetectionEvaluate layer makes of them."""
+    spec, own = LayerParameter(), detector.spec.detection_output_param
+    settings = spec.detection_evaluate_param
+    settings.num_classes, settings.evaluate_difficult_gt = own.num_classes, False
+    settings.background_label_id = (
+        own.background_label_id if own.background_label_id >= 0 else own.num_classes
+    )
+    run = Run(backends.host(np.dtype(np.float32)), None, 0)
+    return DetectionEvaluate(spec, Context(TEST)).forward(run, detections, boxes)[0].reshape(-1, 5)
+
+
+def _mean_precision(marks: Sequence[np.ndarray]) -> float | None:
+    """Over the classes that have a true box, as `minicaffe test` has it."""
+    rows = np.concatenate(marks)
+    present = np.unique(rows[(rows[:, 0] == -1) & (rows[:, 2] > 0), 1]).astype(int).tolist()
+    precisions = average_precisions(marks, AP_VERSION)
+    return fmean(precisions[label] for label in present) if present else None

@@ -34,6 +34,8 @@ from minicaffe.training.preparation import Feeding
 
 _BATCH_VALUES = 1 << 23  # in all the blobs, nearly every one of which calibration holds
 _LARGEST_BATCH = 32
+_RANDOMIZING: tuple[str, ...] = ("shuffle", "balanced", "rand_skip", "mirror", "augment_param")
+_RANDOMIZING += ("distort_param", "expand_param", "batch_sampler")  # SSD's
 
 
 class Item(NamedTuple):
@@ -41,12 +43,14 @@ class Item(NamedTuple):
 
     inputs: Arrays
     labels: np.ndarray | None = None
+    boxes: np.ndarray | None = None  # AnnotatedData's labels
     length: int = 1  # those after so many are repeats, which fill a batch
 
 
 class Pool(NamedTuple):
     size: int
     read: Callable[[int], Item | None]  # None for a picture that cannot be decoded
+    source: str = ""
 
     def take(self, numbers: np.ndarray) -> Iterator[Item]:
         """In rising order, which a database reads the fastest."""
@@ -113,7 +117,8 @@ def own(documents: Sequence[Document], net: Net) -> Pools:
     if not pools:
         cure = "give --data: a few hundred inputs like those that it will see"
         raise CaffeError("the net has no data to calibrate on", help=cure)
-    return Pools(*pools)
+    is_one_set = len({(pool.source, pool.size) for pool in pools}) == 1
+    return Pools(pools[-1]) if is_one_set else Pools(*pools)
 
 
 def _has_class_folders(path: Path, net: Net, known: Preprocessing) -> bool:
@@ -166,25 +171,25 @@ def _fed(path: Path, phase: int, net: Net, known: Preprocessing, flags: dict[str
 
 
 def _stored(spec: LayerParameter, phase: int, folder: Path, net: Net) -> Pool:
-    """A data layer's items as they are in TEST, one in each batch."""
+    """A data layer's items, in order and not augmented, one in each batch."""
     spec, kind = copy.deepcopy(spec), known_class(spec.type)
     assert issubclass(kind, Stored)
-    for message in getattr(spec, kind.param_name), spec.transform_param:
+    for message in getattr(spec, kind.param_name), spec.transform_param, spec.annotated_data_param:
         for field, _ in message.ListFields():
-            if field.name in ("shuffle", "balanced", "rand_skip", "mirror", "augment_param"):
+            if field.name in _RANDOMIZING:
                 message.ClearField(field.name)
     getattr(spec, kind.param_name).batch_size = 1
-    # A Feed layer's phase picks its part of the data. Another's only says whether to crop at random.
-    layer = kind(spec, Context(phase if spec.type == "Feed" else TEST, folder))
+    layer = kind(spec, Context(phase, folder))
     count = layer.item_count() or 0
     others = [top for top in spec.top if top not in net.inputs]
 
     def read(number: int) -> Item:
         tops = dict(zip(spec.top, map(np.asarray, layer.batch(number))))
         labels = tops[others[0]].ravel() if others and tops[others[0]].size == 1 else None
-        return Item({name: tops[name] for name in net.inputs}, labels)
+        boxes = tops[others[0]] if others and spec.type == "AnnotatedData" else None
+        return Item({name: tops[name] for name in net.inputs}, labels, boxes)
 
-    return Pool(count, read)
+    return Pool(count, read, layer.param.source)
 
 
 def batches(items: Iterable[Item], net: Net) -> Iterator[Item]:
@@ -201,7 +206,8 @@ def batches(items: Iterable[Item], net: Net) -> Iterator[Item]:
             if (count := len(group)) not in allowed:  # the net's batch size is fixed, so some go in twice
                 group = list(itertools.islice(itertools.cycle(group), allowed[0]))
             inputs = {name: np.concatenate([item.inputs[name] for item in group]) for name in net.inputs}
-            yield Item(inputs, np.concatenate(labels) if labels else None, count)
+            boxes = group[0].boxes if len(group) == 1 else None  # a run's detector takes one image at a time
+            yield Item(inputs, np.concatenate(labels) if labels else None, boxes, count)
 
 
 def _batch_sizes(graph: Graph, net: Net, shapes: dict[str, Shape]) -> range:

@@ -15,6 +15,7 @@ from minicaffe.quantization.probe import observe
 from minicaffe.quantization.wiring import Wiring
 
 T = TypeVar("T", bound=Hashable)
+_ENOUGH = 1 << 24  # output values to judge by; a net that gives maps has that many in a few items
 
 
 class Drift:
@@ -44,8 +45,12 @@ class Judge:
     """Compares forms of a net with the one in float32."""
 
     def __init__(self, wiring: Wiring, batches: Sequence[Arrays], fork: str | None) -> None:
-        self._ends, self._batches, self._fork = wiring.ends, batches, fork
-        self._wanted = list(observe(wiring.steps, wiring.ends, batches, fork))
+        self._ends, self._fork, self._wanted, held = wiring.ends, fork, [], 0
+        for seen in observe(wiring.steps, wiring.ends, batches, fork):
+            self._wanted.append(seen)
+            if (held := held + sum(x.size for x in seen.values())) >= _ENOUGH:
+                break
+        self._batches = batches[: len(self._wanted)]
 
     def error(self, steps: Sequence[Step], batches: int | None = None) -> float:
         """Of the output that moves the most, on the first so many `batches`."""

@@ -98,6 +98,11 @@ def test_a_deploy_net_learns_a_folder_and_the_run_can_be_used():
     run("minicaffe predict run new.png --draw drawn")
     assert len(list(Path("drawn").iterdir())) == 1
 
+    int8 = json.loads(run("minicaffe quantize run -o int8 --json --minloglevel 3"))
+    assert (int8["calibrated_on"] + int8["tested_on"], int8["measure"]) == (60, "mAP")
+    assert int8["accuracy_before"] == pytest.approx(report("run")["mAP"]) and int8["accuracy_after"] > 0.9
+    assert report("int8.prototxt --weights int8.caffemodel --data other")["mAP"] > 0.9
+
 
 def test_the_net_is_fitted_to_the_size_and_the_classes():
     made = plan(size=[32], epochs=2, holdout=0.5)

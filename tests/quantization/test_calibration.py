@@ -42,7 +42,7 @@ def test_each_blob_that_a_product_reads_is_rounded_once_after_its_activation():
 def test_a_range_gives_up_outliers_where_that_lowers_the_error():
     # For a Laplace distribution the squared error is 2 exp(-a) + (2 a / 255)^2 / 12, which is least at 9.9.
     values = np.random.default_rng(0).laplace(size=(16, 1 << 18))
-    histogram = Histogram(-40, 40)
+    histogram = Histogram(-40, 40, len(values))
     for part in values:
         histogram.add(part)
     scale, zero_point = histogram.best_grid()

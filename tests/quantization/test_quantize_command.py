@@ -78,7 +78,8 @@ def test_a_training_net_passes_on_its_mean_image():
       transform_param { mean_file: "mean.binaryproto" scale: 0.01 }
       data_param { source: "db" batch_size: 8 } }"""
     save(data + conv("c", "data") + dense("fc", "c") + layer("SoftmaxWithLoss", "loss", "fc label"))
-    assert report(f"{NET} --samples 30")["accuracy_before"] is not None
+    found = report(f"{NET} --samples 30")  # one database serves both phases
+    assert found["tested_on"] == 10 and found["accuracy_before"] is not None
     image = pixels(3, 8, 8, seed=2)
     before, after = (
         minicaffe.predict(f"{x}.prototxt", image, f"{x}.caffemodel", blobs=["fc"]) for x in ("net", "int8")
