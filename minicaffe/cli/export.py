@@ -94,11 +94,17 @@ def _to_onnx(net: Net, steps: Preprocessing | None, args: argparse.Namespace) ->
     elif steps and steps.trained_on != "numbers":
         lines.append(f"  The model does not prepare images. They should be: {steps}.")
     is_int8 = any(node.type == "Quantize" for node in net.graph.nodes)
-    cause = "rounding to eight bits" if is_int8 else "random masks, or by ties in rounding"
     for shapes, outputs, layers in agreements:
         errors = f"relative error {outputs:.1e} in the outputs, at most {layers:.1e} in any layer"
         sizes = ", ".join(map(shape_text, shapes.values()))
+        if is_int8:  # noise overruns ranges that were found on real inputs, so the outputs tell nothing
+            lines.append(f"ONNX Runtime on {sizes}: relative error at most {layers:.1e} in any layer")
+            continue
         lines.append(f"ONNX Runtime on {sizes}: {errors}{' in float32' * args.half}")
         if not (args.half or outputs < to_onnx.TOLERANCE):
-            lines.append(f"  Every layer agrees. The outputs differ by {cause}.")
+            lines.append("  Every layer agrees. The outputs differ by random masks, or by ties in rounding.")
+    if any(node.spec.HasField("onnx_rounding") for node in net.graph.nodes):
+        lines.append(
+            "  To run in integers it rounds more blobs than the net, so its outputs differ a little."
+        )
     return lines

@@ -76,7 +76,6 @@ def quantize(
             say(preparation.ASSUMED)
 
     items, others = pools.split(samples, test_samples)
-    items.sort(key=lambda item: [x.shape for x in item.inputs.values()])
     batches = list(sampling.batches(items, net))
     count = len(items)
     del items  # the batches are copies
@@ -89,9 +88,7 @@ def quantize(
         compare(net, result, batches if others is None else sampling.batches(others, net), report)
     layers = [SavedLayer(record, []) for record in preparation.as_records(steps, declared)]
     definition = anchored(Document(result.model.net, document.path))  # it may be saved in another folder
-    return Result(
-        result.model._replace(net=definition, weights=layers + (result.model.weights or [])), report
-    )
+    return Result(Converted(definition, layers + (result.model.weights or []), result.model.outputs), report)
 
 
 def _training_nets(model: Path) -> list[Document]:

@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike
 from minicaffe.convert import optimize
 from minicaffe.convert.comparing import Arrays
 from minicaffe.convert.draft import Converted, Step
-from minicaffe.errors import CaffeError, did_you_mean, quoted, shape_text
-from minicaffe.graph import Graph
+from minicaffe.errors import CaffeError, did_you_mean, quoted
 from minicaffe.layers.quantize import refuse_quantized
 from minicaffe.net import Net
 from minicaffe.proto.caffe_pb2 import TEST
@@ -32,9 +31,7 @@ _MOST_TO_JUDGE_ON, _MOST_TO_RANK_ON = 256, 64
 class Quantized(NamedTuple):
     model: Converted
     layers: list[str]  # those in int8
-    kept: dict[
-        str, float
-    ]  # those that suffered too much, each with the outputs' error if it alone is in int8
+    kept: dict[str, float]  # those that suffered too much, each with the error that it causes alone
     share: float  # of the net's multiply-adds that are in int8
     judged: list[str]  # the blobs whose error counted
 
@@ -56,9 +53,8 @@ def quantize_net(
     wiring, fork = Wiring(rewriting.steps, rewriting.outputs), net.graph.fork
     products = [step for step in wiring.products if step.spec.name not in keep]
     if not products:
-        raise CaffeError(
-            f"the net has no Convolution or InnerProduct to quantize{', but those kept' * bool(keep)}"
-        )
+        besides = ", but those kept" if keep else ""
+        raise CaffeError(f"the net has no Convolution or InnerProduct to quantize{besides}")
     for param in (param for step in wiring.products for param in step.spec.param):
         param.ClearField("name")  # layers that share weights each get their own
     samples = _checked(net, batches)
@@ -136,14 +132,6 @@ def _checked(net: Net, batches: Iterable[Mapping[str, ArrayLike]]) -> list[Array
         samples.append({name: np.asarray(values, np.float32) for name, values in batch.items()})
     if not any(x.size for batch in samples for x in batch.values()):
         raise CaffeError("there are no samples to calibrate on")
-    graph = Graph(net.graph.document, TEST, static=True)  # its errors point into the user's file
-    for shapes in {tuple((name, x.shape) for name, x in batch.items()) for batch in samples}:
-        graph.infer(dict(shapes))
-        for node, own in zip(graph.nodes, net.graph.nodes):
-            if node.params != own.params:
-                sizes = ", ".join(shape_text(shape) for _, shape in shapes)
-                message = f"its weights do not fit an input of {sizes}"
-                raise graph.blame(node, CaffeError(message, help="give samples of the net's own size"))
     return samples
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from minicaffe import log
 from minicaffe.convert import comparing
 from minicaffe.convert.comparing import Arrays
-from minicaffe.convert.draft import Converted, Step, Value, needed
+from minicaffe.convert.draft import Converted, Draft, Step, Value, needed
 from minicaffe.formats.weights import SavedLayer
 from minicaffe.proto.caffe_pb2 import NetParameter
 
@@ -23,12 +23,12 @@ def observe(
 ) -> Iterator[Seen]:
     """The `wanted` values for each batch, which has an array for each input by its name."""
     names: dict[Value, str] = {}
-    layers = []
-    for index, step in enumerate(needed(steps, wanted)):
+    layers, layer_names, blob_names = [], Draft(set()), Draft(set())
+    for step in sorted(needed(steps, wanted), key=lambda step: step.spec.type != "Input"):
         spec = copy.deepcopy(step.spec)
         for top in step.tops:  # nothing is in place, so that every value has a blob
-            names[top] = top.name if spec.type == "Input" else f"{top.name} ({len(names)})"
-        spec.name = f"{spec.name} ({index})"  # twins have the same name
+            names[top] = blob_names.unique(top.name)
+        spec.name = layer_names.unique(spec.name)
         spec.bottom[:], spec.top[:] = ([names[x] for x in side] for side in (step.bottoms, step.tops))
         for field in "convolution_param", "inner_product_param":
             if step.arrays and spec.HasField(field):  # drawing weights would take longer than the passes

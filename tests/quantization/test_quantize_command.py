@@ -138,6 +138,21 @@ def test_a_net_whose_batch_size_is_fixed_and_one_with_two_inputs():
     assert "the net has 2 inputs" in run(f"minicaffe quantize {NET} --data x.npy -o int8", 1)
 
 
+def test_a_net_with_a_python_layer(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    Path("doubling.py").write_text(
+        "import minicaffe\n"
+        "class Twice(minicaffe.Layer):\n"
+        "    def reshape(self, bottom, top): top[0].reshape(*bottom[0].shape)\n"
+        "    def forward(self, bottom, top): top[0].data[...] = 2 * bottom[0].data\n"
+    )
+    twice = layer("Python", "twice", "c", 'python_param { module: "doubling" layer: "Twice" }')
+    save(source(3, 8, 8) + conv("c", "data") + twice + dense("fc", "twice"))
+    np.save("x.npy", noise(20, 3, 8, 8))
+    found = report(f"{NET} --data x.npy")
+    assert found["layers"] == ["c", "fc"] and 0 < found["errors"]["fc"] < 0.03
+
+
 @pytest.fixture
 def quantized():
     save(MIXED.replace("num_output: 5", "num_output: 100"))
