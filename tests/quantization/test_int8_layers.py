@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from int8_nets import build, conv, forward, layer, noise, source
 from layer_nets import one_layer_text, run_layer, top_of
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -49,6 +50,14 @@ def test_later_passes_follow_their_inputs():
     net = run_layer("Quantize", GRID, np.zeros(3), phase=minicaffe.TEST)
     for step in range(5):
         assert net.forward(x0=np.full(3, step + 0.4))["y0"].tolist() == [step + 0.5] * 3
+
+
+def test_a_wide_float_product_of_a_sparse_blob_is_rounded_too():
+    text = source(200, 8, 8) + conv("c", "data", 160, 1) + layer("Quantize", "q", "c", GRID)
+    net, x = build(text), np.maximum(np.rint(noise(2, 200, 8, 8) - 1), 0)
+    weights = net.params["c"][0].data[..., 0, 0] = np.rint(3 * noise(160, 200, seed=1))  # the sums are exact
+    for _ in range(3):
+        assert_array_equal(forward(net, x, "q"), np.einsum("oc,nchw->nohw", weights, x).clip(-2, 125.5))
 
 
 @pytest.mark.parametrize("kind, settings, shape, arranged", PRODUCTS.values(), ids=list(PRODUCTS))

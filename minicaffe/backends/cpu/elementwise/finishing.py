@@ -204,6 +204,8 @@ def _quantized(e: Emitter, xs: list[Any], zero_point: Any) -> list[Any]:
     """clip(rint(x) + zero_point, 0, 255), and 0 for NaN."""
     if "+avx512bw" not in FEATURES or xs[0].type.count < 32:
         return [_rounded_byte(e, x, zero_point) for x in xs]
+    if xs[0].type.count > 64:  # a strip of the product that skips zeros
+        return [e.joined(_quantized(e, list(e.halves(x)), zero_point)) for x in xs]
     # Four registers at a time, by the instructions that saturate as they narrow.
     b, (words, halves, bytes_) = e.builder, (ir.VectorType(t, 512 // t.width) for t in (INT32, HALF, BYTE))
     zero = e.splat(b.fptosi(b.extract_element(zero_point, INT32(0)), HALF), 32)
