@@ -1,8 +1,10 @@
 """A kernel is compiled again when anything that went into it changes."""
 
 import ast
+import functools
 import importlib
 import pkgutil
+from pathlib import Path
 
 from minicaffe.backends import cpu
 from minicaffe.backends.cpu.runtime import sources
@@ -11,12 +13,18 @@ from minicaffe.backends.cpu.runtime import sources
 def names(module):
     importlib.import_module(module)
     return {
-        ".".join(file.relative_to(sources.PACKAGE).with_suffix("").parts) for file in sources.sources(module)
+        ".".join(Path(file).relative_to(sources.PACKAGE).with_suffix("").parts)
+        for file in sources.sources(module)
     }
 
 
+@functools.cache
 def imported(file):
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    return list(imports_in(file))
+
+
+def imports_in(file):
+    for node in ast.walk(ast.parse(Path(file).read_bytes())):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{file} has a relative import"
             yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))

@@ -7,36 +7,41 @@ import hashlib
 import os
 import re
 import sys
-from pathlib import Path
 
-PACKAGE = Path(__file__).parents[3]
+PACKAGE = os.path.normpath(os.path.join(__file__, *[os.pardir] * 4))
 
-# Parsing the files would take a tenth of a second. The project has no relative imports.
-_IMPORT = re.compile(rb"(?:from|import) minicaffe([\w.]*)(?: import (\([^)]*\)|.*))?")
+# Every start reads these files. Parsing them would take a tenth of a second, and pathlib half of that.
+# The project has no relative imports.
+_IMPORT = re.compile(rb" minicaffe([\w.]*)(?: import (\([^)]*\)|.*))?")
 
 
 @functools.cache
-def _read(file: Path) -> tuple[bytes, list[Path]]:
-    """A file's digest, and the modules that it imports anywhere. A package's own file is not among them."""
-    text = file.read_bytes()
-    stems = []
-    for module, names in _IMPORT.findall(text):
-        stem = os.path.join(PACKAGE, *filter(None, module.decode().split(".")))
-        stems += (
-            [os.path.join(stem, name.decode()) for name in re.findall(rb"\w+", names)]
-            if os.path.isdir(stem)
-            else [stem]
-        )
-    return hashlib.sha256(text).digest(), [
-        Path(f"{stem}.py") for stem in stems if os.path.isfile(f"{stem}.py")
-    ]
+def _files(module: bytes, names: bytes) -> list[str]:
+    """What importing `names` from `module` reads, apart from a package's own file."""
+    stem = PACKAGE + module.decode().replace(".", os.sep)
+    if os.path.isfile(f"{stem}.py"):
+        return [f"{stem}.py"]
+    files = (os.path.join(stem, f"{name.decode()}.py") for name in re.findall(rb"\w+", names))
+    return list(filter(os.path.isfile, files))
 
 
-def sources(module: str) -> list[Path]:
+@functools.cache
+def _read(file: str) -> tuple[bytes, list[str]]:
+    """A file's digest, and the modules that it imports anywhere."""
+    with open(file, "rb") as source:
+        text = source.read()
+    return hashlib.sha256(text).digest(), [other for line in _IMPORT.findall(text) for other in _files(*line)]
+
+
+def sources(module: str) -> list[str]:
     """The file of the imported `module`, and all that it reaches."""
-    found = [Path(str(sys.modules[module].__file__))]
+    found = [os.path.normpath(str(sys.modules[module].__file__))]
+    seen = set(found)
     for file in found:
-        found += [other for other in dict.fromkeys(_read(file)[1]) if other not in found]
+        for other in _read(file)[1]:
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
     return found
 
 
