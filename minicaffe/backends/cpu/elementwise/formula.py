@@ -136,7 +136,7 @@ def _plan(shape: Shape, order: Shape, folded: Shape, layouts: tuple[tuple[Shape,
     rows, terms = ([level for level in levels if bool(level[1][-1]) == side] for side in (True, False))
     height, depth = (math.prod(n for n, _ in side) for side in (rows, terms))
     span = min(width, max(threads.GRAIN // min(depth, 16) // RUN, width // (64 * RUN)) * RUN)
-    band = threads.rows_per_task(height, (span + 32) * min(depth, BATCH))
+    band = threads.rows_to_share(height, (span + 32) * min(depth, BATCH))
     batches, spans = -(-depth // BATCH), -(-width // span)
     axes = encode([merged((n, steps[i]) for n, steps in side) for side in (rows, terms) for i in range(4)])
     sizes = (height, depth, width, band, span, sum(step << index for index, step in enumerate(inner)))

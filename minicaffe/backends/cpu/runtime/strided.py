@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from minicaffe.backends.cpu.runtime import memory, recording, threads
-from minicaffe.backends.cpu.runtime.compiler import intrinsic, kernel, subroutine, types
+from minicaffe.backends.cpu.runtime.compiler import compact, intrinsic, kernel, subroutine, types
 from minicaffe.backends.cpu.runtime.emitter import INT32, INT64, LANES, Emitter, emitted
 from minicaffe.backends.cpu.runtime.simd import at, fill, move, table
 from minicaffe.backends.cpu.runtime.tasks import claim
@@ -60,7 +60,7 @@ def _count_up(_: Any, out: Any, first: Any, step: Any, count: Any) -> Any:
     return emitted(types.void, (out, first, step, count), emit)
 
 
-@subroutine
+@compact
 def offsets(out: Any, axes: Any, which: int, start: int, count: int) -> None:
     """Write where positions `start` to `start + count` of an axis lie."""
     axis = at(axes, which * axes.shape[1])
@@ -209,7 +209,7 @@ def _copy_runs(queue: int, to: Any, source: Any, axes: Any, sizes: Any) -> None:
 
 def _runs_plan(rows: list[tuple[int, int, int]], width: int) -> tuple[Any, ...]:
     height, span = math.prod(n for _, _, n in rows), min(width, 2 * threads.GRAIN)
-    band, across = threads.rows_per_task(height, span // 2), -(-width // span)
+    band, across = threads.rows_to_share(height, span // 2), -(-width // span)
     axes = encode([merged((n, t) for t, _, n in rows), merged((n, s) for _, s, n in rows)])
     return _copy_runs, -(-height // band) * across, axes, np.array([height, width, band, span, across])
 
@@ -237,7 +237,7 @@ def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[A
         [merged((n, t) for t, _, n in levels), merged((n, s) for _, s, n in levels), merged(columns)]
     )
     span = min(width, 16 * BLOCK)
-    band = -(-threads.rows_per_task(height, span) // 16) * 16
+    band = -(-threads.rows_to_share(height, span) // 16) * 16
     tasks = -(-height // band) * -(-width // span)
     return _copy, tasks, axes, np.array([height, width, band, span, 64])
 
@@ -308,7 +308,7 @@ def _clear_plan(shape: Shape, strides: Shape, itemsize: int) -> tuple[Any, ...]:
     levels = merged(sorted(zip(shape, (s // itemsize for s in strides)), key=lambda level: -level[1]))
     width = levels.pop()[0] if levels[-1][1] == 1 else 1
     height, span = length(levels), min(width, 4 * threads.GRAIN)
-    band = threads.rows_per_task(height, span // 4)
+    band = threads.rows_to_share(height, max(span // 4, 16))
     return -(-height // band) * -(-width // span), encode([merged(levels)]), height, width, band, span
 
 
@@ -370,7 +370,7 @@ def padded(x: np.ndarray, before: Shape, size: Shape, outside: int = 0) -> np.nd
     result = memory.empty((len(x), *size, x.shape[-1]), x.dtype)
     if x.ndim == 4 and x.size and x[0, 0].flags.c_contiguous and before[1] < size[1]:  # one kernel will do
         channels, rows = x.shape[3], len(x) * size[0]
-        each, length = threads.rows_per_task(rows, size[1] * channels), min(x.shape[2], size[1] - before[1])
+        each, length = threads.rows_to_share(rows, size[1] * channels), min(x.shape[2], size[1] - before[1])
         sizes = (
             rows,
             each,
