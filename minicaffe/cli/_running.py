@@ -29,6 +29,7 @@ def execute(run: Callable[[argparse.Namespace], int | None], args: argparse.Name
                 log.raise_level(args.stderrthreshold)
         if args.threads:
             minicaffe.set_num_threads(args.threads)
+        stack.callback(devices.set_precision, devices.choice.precision)
         if args.no_winograd:
             stack.callback(devices.set_winograd, devices.choice.winograd)
             devices.set_winograd(False)

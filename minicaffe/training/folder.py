@@ -39,6 +39,7 @@ class Record:
     snapshot_prefix: str = ""  # relative to the folder, if it lies inside
     inherited: str = ""  # the stamp of the newest snapshot that was under the prefix before the run began
     renamed: list[str] = field(default_factory=list)  # names that the user's own files had taken
+    precision: str | None = None  # if one was named
 
 
 @dataclass
@@ -154,10 +155,10 @@ class RunFolder:
         )
         return aside
 
-    def save_record(self, options: Options, prefix: str) -> None:
+    def save_record(self, options: Options, prefix: str, precision: str | None) -> None:
         inside = Path(os.path.dirname(prefix)).resolve() == self.path.resolve()
         self.record.snapshot_prefix = os.path.basename(prefix) if inside else os.path.abspath(prefix)
-        self.record.options = options
+        self.record.options, self.record.precision = options, precision
         with atomic_write(self.path / RECORD) as file:
             file.write(json.dumps(dataclasses.asdict(self.record), indent=1).encode() + b"\n")
 

@@ -27,7 +27,7 @@ from minicaffe.training.terminal import say
 
 @dataclass
 class Request:
-    """One use of the command. Unlike `options`, the rest of it is not recorded with the run."""
+    """One use of the command. Only its `options` and its precision are recorded with the run."""
 
     file: Path | None  # a net, a solver, or a folder that holds one
     options: Options
@@ -51,7 +51,10 @@ class _Run:
         self.earlier = self._earlier_run(given)
         self.file = given or self._resumed_file()
         self.options = asked = request.options
+        self.hardware = request.hardware
         if self.earlier:
+            precision = self.hardware.precision or self.earlier.record.precision
+            self.hardware = dataclasses.replace(self.hardware, precision=precision)
             self.options = asked.over(self.earlier.record.options)
             if not self.earlier.is_run_of(self.file):  # its own solver, which has the old options in it
                 self.plan = make_plan(self.file, asked)
@@ -96,7 +99,7 @@ class _Run:
         with log.held() as backlog:
             for note in self.plan.notes:
                 say(note)
-            solving.choose_devices(self.plan.solver, self.request.hardware, precision="tf32")
+            solving.choose_devices(self.plan.solver, self.hardware, precision="tf32")
             if choice.rank:
                 self._follow()
                 return
@@ -157,7 +160,7 @@ class _Run:
             if aside := folder.begin(self.file, prefix):
                 log.logger.warning(f"Moved the earlier run in {folder.path} to {aside}")
         outputs.write_files(folder, plan, solver)
-        folder.save_record(options, prefix)
+        folder.save_record(options, prefix, self.hardware.precision)
         return folder, solver
 
     def _prefix(self, folder: RunFolder) -> str:

@@ -212,3 +212,17 @@ def test_a_terminal_shows_a_bar_and_closing_it_does_not_stop_the_run_from_saving
     assert shown.startswith(b"No --data was given") and b"Creating Layer" not in shown
     assert "To go on" in messages(Path("runs/tiny/train.log").read_text())[-1]
     assert list(Path("runs/tiny").glob("*.solverstate"))
+
+
+def test_a_run_in_bfloat16_resumes_in_it_bit_for_bit(monkeypatch):
+    monkeypatch.setattr("minicaffe.executors.cpu_can_use_bfloat16", lambda: True)
+    train = "minicaffe train lenet --seed 1 --iterations 6 --set 'snapshot: 3' --set 'test_iter: 1'"
+    run(f"{train} --out exact")
+    run(f"{train} --out rounded --precision bfloat16")
+    last = Path("rounded/lenet_iter_6.caffemodel")
+    wanted = last.read_bytes()
+    assert wanted != Path("exact", last.name).read_bytes()
+    for path in last, last.with_suffix(".solverstate"):
+        path.unlink()
+    run("minicaffe train --resume rounded")
+    assert last.read_bytes() == wanted
