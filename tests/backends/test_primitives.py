@@ -149,8 +149,11 @@ def test_copy_between_memory_orders(seed):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint16, np.uint8])
-def test_the_planes_of_colour_images_are_interleaved(dtype):
-    source = np.random.default_rng(0).integers(256, size=(2, 3, 37, 43)).astype(dtype).transpose(0, 2, 3, 1)
+@pytest.mark.parametrize("planes", [2, 3, 4])
+def test_a_few_planes_are_interleaved(planes, dtype):
+    source = (
+        np.random.default_rng(0).integers(256, size=(2, planes, 37, 43)).astype(dtype).transpose(0, 2, 3, 1)
+    )
     assert np.array_equal(
         strided.padded(source, (1, 2), (39, 46)), np.pad(source, [(0, 0), (1, 1), (2, 1), (0, 0)])
     )

@@ -73,8 +73,9 @@ class ShuffleChannel(Layer):
 
 def _interleave(run: Run, x: Array, runs: int) -> Array:
     # Along the last axis, so that the result is channels-last, as the next convolution wants it.
-    sources = np.arange(x.shape[1]).reshape(runs, -1).T.ravel()
-    return run.xp.moveaxis(run.xp.take(run.xp.moveaxis(x, 1, -1), sources, axis=-1, mode="clip"), -1, 1)
+    pixels = run.xp.moveaxis(x, 1, -1)
+    apart = run.ops.reshape(pixels, (*pixels.shape[:-1], runs, x.shape[1] // runs))
+    return run.xp.moveaxis(run.ops.reshape(run.xp.swapaxes(apart, -1, -2), pixels.shape), -1, 1)
 
 
 @register("CropCenter")

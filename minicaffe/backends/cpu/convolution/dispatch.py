@@ -18,7 +18,6 @@ from minicaffe.backends.cpu.products import integers
 from minicaffe.backends.cpu.products.gemm import Panels
 from minicaffe.backends.cpu.products.tile import ROWS
 from minicaffe.backends.cpu.products.words import as_words
-from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.strided import (
     channels_first,
@@ -129,7 +128,7 @@ def _by_group(weights: np.ndarray, groups: int) -> np.ndarray:
 @functools.lru_cache(maxsize=1024)
 def _sharers(groups: int, inputs: int, outputs: int, kernel: Shape) -> int:
     """How many narrow groups to treat as one that fills a vector, with zeros between their weights."""
-    counts = (n for n in range(1, LANES + 1) if groups % n == 0 and n * max(inputs, outputs) <= LANES)
+    counts = (n for n in range(1, LINE + 1) if groups % n == 0 and n * max(inputs, outputs) <= LINE)
     return (
         1
         if len(kernel) > MOST_AXES or _is_depthwise(inputs, outputs, kernel, groups)

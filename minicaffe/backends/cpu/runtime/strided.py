@@ -20,6 +20,7 @@ from minicaffe.backends.ops import Shape
 # Several array axes that act as one: (length, stride in elements) for each, outermost first.
 Axis = list[tuple[int, int]]
 BLOCK = 256
+FEW_COLUMNS = (2, 3, 4)  # as the planes of a colour image are, and the runs of a channel shuffle
 _STORED = "".join(np.dtype(name).char for name in ("f4", "f8", "u1", "u2", "u4", "i4"))  # that kernels copy
 
 
@@ -113,19 +114,19 @@ def _transpose(_: Any, to: Any, to_rows: Any, source: Any, columns: Any) -> Any:
 
 
 @intrinsic
-def _interleave_three(_: Any, to: Any, source: Any, columns: Any) -> Any:
-    """to[3 i + j] = source[i + columns[j]], for i below 8 and j below 3."""
+def _interleave(_: Any, to: Any, source: Any, columns: Any, width: Any) -> Any:
+    """to[width i + j] = source[i + columns[j]], for i below 8 and j below one of the FEW_COLUMNS."""
 
     def emit(e: Emitter) -> None:
-        first, second, third = (
-            e.load(e.pointer(1, e.builder.load(e.pointer(2, INT64(j)))), 8) for j in range(3)
-        )
-        order = ir.Constant(ir.VectorType(INT32, 24), [i // 3 + i % 3 * 8 for i in range(24)])
-        e.store(
-            e.pointer(0), e.builder.shuffle_vector(e.joined([first, second]), e.joined([third, third]), order)
-        )
+        b = e.builder
+        for count in FEW_COLUMNS:
+            with b.if_then(b.icmp_signed("==", e.integer(3), INT64(count))):
+                runs = [e.load(e.pointer(1, b.load(e.pointer(2, INT64(j % count)))), 8) for j in range(4)]
+                order = [i // count + i % count * 8 for i in range(8 * count)]
+                mask = ir.Constant(ir.VectorType(INT32, len(order)), order)
+                e.store(e.pointer(0), b.shuffle_vector(e.joined(runs[:2]), e.joined(runs[2:]), mask))
 
-    return emitted(types.void, (to, source, columns), emit)
+    return emitted(types.void, (to, source, columns, width), emit)
 
 
 @subroutine
@@ -139,14 +140,14 @@ def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, colum
             for j in range(width):
                 target_row[j] = source_row[columns[j]]
         return
-    if width == 3 and columns[1] != columns[0] + 1:  # the planes of a colour image
+    if 2 <= width <= 4 and columns[1] != columns[0] + 1:
         i = 0
         while i < height:
-            if i + 8 <= height and _evenly_spaced(at(rows, i), 1) and _evenly_spaced(at(to_rows, i), 3):
-                _interleave_three(at(to, to_rows[i]), at(source, rows[i]), columns)
+            if i + 8 <= height and _evenly_spaced(at(rows, i), 1) and _evenly_spaced(at(to_rows, i), width):
+                _interleave(at(to, to_rows[i]), at(source, rows[i]), columns, width)
                 i += 8
             else:
-                for j in range(3):
+                for j in range(width):
                     to[to_rows[i] + j] = source[rows[i] + columns[j]]
                 i += 1
         return
@@ -227,7 +228,7 @@ def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[A
     # Columns are consecutive in the target; rows follow the source, so that both are read in whole lines.
     columns: Axis = []
     while levels and levels[-1][0] == length(columns) and length(columns) < 2 * LANES:
-        if levels[-1][1] == 1 and (length(columns) >= 8 or length(columns) == 3):
+        if levels[-1][1] == 1 and (length(columns) >= 8 or length(columns) in FEW_COLUMNS):
             break
         _, stride, n = levels.pop()
         columns.insert(0, (n, stride))
