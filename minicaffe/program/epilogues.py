@@ -14,22 +14,16 @@ Activations = Callable[[Formula], Epilogue | None]  # the steps that give a form
 
 _PLACES = {name: place for place, name in enumerate(Epilogue._fields)}
 # The ops that have an epilogue. Some are one of its steps themselves, and only later ones can join them.
-_HOSTS = dict.fromkeys(
-    (
-        "convolve",
-        "convolve_input_grad",
-        "matmul",
-        "affine",
-        "affine_grad",
-        "rectify_grad",
-        "sum_pool",
-        "sum_pool_grad",
-        "cast",
-    ),
-    -1,
-) | {"dequantize": _PLACES["input_grid"], "add": _PLACES["addend_grid"], "rectify": _PLACES["slope"]}
+_HOSTS = {
+    **dict.fromkeys(("convolve", "convolve_input_grad", "matmul", "sum_pool", "sum_pool_grad"), -1),
+    **dict.fromkeys(("affine", "affine_grad", "rectify_grad", "cast"), -1),
+    "dequantize": _PLACES["input_grid"],
+    "add": _PLACES["addend_grid"],
+    "rectify": _PLACES["slope"],
+}
 STEPS = frozenset({"add", "rectify", "elementwise", "cast", "quantize"})
 _WRITE_PARTS = frozenset({"convolve", "affine", "max_pool_values"})
+_GIVE_CHANNELS_LAST = _WRITE_PARTS | {"max_pool", "sum_pool"}
 _READ_PARTS = frozenset({"affine", "affine_grad", "rectify_grad", "cast", "quantize"})  # with no copy
 
 
@@ -65,13 +59,10 @@ def fuse_epilogues(program: Program, activations: Activations) -> Program:
             index, reached = hosts[x]
             step, first = _as_step(op, x, activations), ops[index]
             assert first is not None
-            if (
-                not step
-                or _PLACES[next(iter(step))] <= reached
-                or bool(x.params) != bool(op.outputs[0].params)
-            ):
+            is_prepared = x.params and not op.outputs[0].params  # and would then be computed in each pass
+            if not step or _PLACES[next(iter(step))] <= reached or is_prepared:
                 continue
-            if source := dequantized.get(step.get("addend", x)) if "addend" in step else None:
+            if "addend" in step and (source := dequantized.get(step["addend"])):
                 step = {"addend": source.args[0], "addend_grid": Grid(*source.args[1:])}
             joined = Op(first.kind, first.args, op.outputs, first.origin, first.epilogue._replace(**step))
             if len(op.inputs) > 1:  # it must wait for the other
@@ -88,11 +79,7 @@ def fuse_epilogues(program: Program, activations: Activations) -> Program:
                 dequantized[op.outputs[0]] = op
             ops.append(op)
     left = [op for op in ops if op]
-    return (
-        eliminate_dead_code(left, program.outputs)._replace(outputs=program.outputs)
-        if dequantized
-        else Program(left, program.outputs)
-    )
+    return Program(eliminate_dead_code(left, program.outputs).ops if dequantized else left, program.outputs)
 
 
 def concatenate_in_place(program: Program) -> Program:
@@ -104,11 +91,7 @@ def concatenate_in_place(program: Program) -> Program:
         """Only then does Concat give that order anyway."""
         while (op := producers.get(x) if type(x) is Value else None) and op.kind == "concatenate":
             x = op.args[0][0]
-        return (
-            op is not None
-            and op.kind in ("convolve", "affine", "max_pool", "max_pool_values", "sum_pool")
-            and x.shape[1] > 1
-        )
+        return op is not None and op.kind in _GIVE_CHANNELS_LAST and x.shape[1] > 1
 
     def joins_channels(op: Op) -> bool:
         shape = op.outputs[0].shape

@@ -26,7 +26,7 @@ from minicaffe.backends.cpu.products.words import interleave, pairs_at
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
 from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.simd import at, fma, load, move, splat, store, table, total
-from minicaffe.backends.cpu.runtime.strided import copy_block, offsets
+from minicaffe.backends.cpu.runtime.strided import copy_block, count_up, offsets
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 
 STRIP = 2 * ROWS  # the width in which a transposed A is copied
@@ -200,20 +200,25 @@ def _row_offsets(rows: Any, axes: Any, axis: int, first: int, height: int) -> No
 
 
 @inlined
-def _copy_as_rows(to: Any, to_rows: Any, left: Any, height: int) -> None:
-    """Copy a block of A so that each row is consecutive, as skipping zeros needs."""
-    a, a_rows, depths, depth = left
+def _as_rows(to: Any, tables: Any, left: Any, height: int) -> Any:
+    """A copy of a block of A in which each row is consecutive, as skipping zeros needs."""
+    (rows, depths), (a, a_rows, a_depths, depth) = tables, left
     for i in range(height + ROWS):
-        to_rows[i] = min(i, height - 1) * (depth + 16)
-    copy_block(to, to_rows, a, a_rows, height, depths, depth)
+        rows[i] = min(i, height - 1) * (depth + 16)
+    copy_block(to, rows, a, a_rows, height, a_depths, depth)
+    count_up(depths, 0, 1, depth)
+    return to, rows, depths, depth
 
 
 @inlined
-def _strip_rows(rows: Any, height: int, depth: int) -> None:
-    """Where the rows of a transposed A start, once it is in strips of STRIP rows, still transposed."""
+def _in_strips(a: Any, tables: Any, height: int, depth: int) -> Any:
+    """A block of A that has been copied into strips of STRIP rows, which are transposed."""
+    rows, depths = tables
     for i in range(height + ROWS):
         row = min(i, height - 1)
         rows[i] = (row - row % STRIP) * (depth + 1) + row % STRIP
+    count_up(depths, 0, STRIP, depth)
+    return a, rows, depths, depth
 
 
 @inlined
@@ -231,6 +236,44 @@ def _next_right(b: Any, right: Any, axes: Any, cut: Any, block: Any, near: int, 
     return at(b, start), size * (row + height == cut.m), cut.panel_step
 
 
+@subroutine
+def _paired(partial: Any, left: Any, block: Any, result: Any, finish: Any, coming: Any, scratch: Any) -> None:
+    """One block of a product of two bfloat16 matrices. `block` is B's, as `_gather_pairs` takes it."""
+    (a, a_rows, a_depths, depth), height, (floats, halves) = left, partial[2], scratch
+    b_pairs, a_pairs, words = pairs_at(floats, 0), pairs_at(floats, A_COPY), (depth + 1) // 2
+    _gather_pairs(b_pairs, np.int64(LANES), block, at(halves, 2 * SPARE))
+    _gather_pairs(a_pairs, np.int64(STRIP), (a, a_depths, depth, a_rows, height), at(halves, 2 * SPARE))
+    strips = _in_strips(a_pairs, (table(ROW_TABLE), table(MOST_DEPTH)), height, words)
+    a_next, a_size, b_next, b_size, b_step = coming
+    in_words = pairs_at(a_next, 0), a_size // 2, pairs_at(b_next, 0), b_size // 2, b_step // 2
+    _dense(partial, strips, (b_pairs, (words + 1) * LANES), result, finish, in_words, np.int64(0))
+
+
+@inlined
+def _copied(partial: Any, left: Any, right: Any, block: Any, ending: Any, choices: Any, scratch: Any) -> None:
+    """One block of a product of floats, which are first copied if that is quicker. `block` is B's."""
+    (a, a_rows, a_depths, depth), (height, width), (floats, masks) = left, partial[2:4], scratch
+    (skips, copies_a, is_packed), tables = choices, (table(ROW_TABLE), table(MOST_DEPTH))
+    skipping = np.int64(0)  # the columns for which zeros are skipped
+    if skips and height >= sparse.FEWEST_ROWS and width >= sparse.WIDTH:
+        skipping = sparse.pays(a, a_rows, height, a_depths, depth) * (width - width % sparse.WIDTH)
+    if skipping and skips == IN_PLACE:
+        count_up(tables[1], 0, 1, depth)
+        left = at(a, a_depths[0]), a_rows, tables[1], depth
+    elif skipping:
+        left = _as_rows(at(floats, A_COPY), tables, left, height)
+    elif copies_a:
+        _gather(at(floats, A_COPY), np.int64(STRIP), a, a_depths, depth, a_rows, height)
+        left = _in_strips(at(floats, A_COPY), tables, height, depth)
+    if not is_packed:
+        skipping *= _gather(floats, np.int64(LANES), *block)
+        right = floats, (depth + 1) * LANES
+    if skipping:
+        _sparse(partial, left, right, *ending, (at(masks, MASKS), at(floats, SPARE)))
+    if skipping < width:
+        _dense(partial, left, right, *ending, skipping)
+
+
 @functools.cache
 def multiplier(may_copy: bool, pairs: bool) -> Any:
     """The kernel. Unless it `may_copy` blocks and skip zeros, or `pairs` terms, B must be packed."""
@@ -239,21 +282,12 @@ def multiplier(may_copy: bool, pairs: bool) -> Any:
         queue: int, a: Any, b: Any, c: Any, survey: Any, axes: Any, sizes: Any, finish: Any
     ) -> None:
         """`survey` is of B, if that is packed. It has the type of the floats."""
-        cut, scratch = Blocking(*sizes), workspace(queue, survey)
-        a_rows, c_rows, p_rows, a_depths = (
-            table(ROW_TABLE),
-            table(ROW_TABLE),
-            table(ROW_TABLE),
-            table(MOST_DEPTH),
-        )
+        cut, floats = Blocking(*sizes), workspace(queue, survey)
+        a_rows, c_rows, p_rows = table(ROW_TABLE), table(ROW_TABLE), table(ROW_TABLE)
+        a_depths, b_depths, b_columns = table(MOST_DEPTH), table(MOST_DEPTH), table(MOST_COLUMNS)
         p_pitch = (cut.block_n + LANES - 1) // LANES * LANES + 16
-        if may_copy or pairs:
-            copy_rows, b_depths, b_columns = table(ROW_TABLE), table(MOST_DEPTH), table(MOST_COLUMNS)
-            row_depths, strip_depths = table(MOST_DEPTH), table(MOST_DEPTH)  # in the two kinds of copy
-            for i in range(cut.block_k):
-                row_depths[i], strip_depths[i] = i, i * STRIP
         if may_copy:
-            skips = cut.skips and sparse.is_finite(at(survey, 0), len(survey))
+            skips = cut.skips if cut.skips and sparse.is_finite(at(survey, 0), len(survey)) else NEVER
 
         for task in claim(queue):
             part, batch, row, column = _locate_task(task, cut)
@@ -262,8 +296,8 @@ def multiplier(may_copy: bool, pairs: bool) -> Any:
             _row_offsets(c_rows, axes, C_ROWS, row, height)
             for i in range(height + ROWS):  # skipping zeros leaves no sums beyond the last row
                 p_rows[i] = min(i, height - 1) * p_pitch
-            if may_copy or pairs:
-                offsets(b_columns, axes, B_COLUMNS, column, 0 if cut.panel_step else width)
+            if not cut.panel_step:
+                offsets(b_columns, axes, B_COLUMNS, column, width)
             a_matrix, b_matrix = at(a, _offset(axes, A_BATCH, batch)), at(b, _offset(axes, B_BATCH, batch))
             start = _offset(axes, C_BATCH, batch) + part * cut.batches * cut.m * cut.n + column
 
@@ -271,56 +305,28 @@ def multiplier(may_copy: bool, pairs: bool) -> Any:
             for near in range(first, last, cut.block_k):
                 depth = min(cut.block_k, last - near)
                 offsets(a_depths, axes, A_DEPTH, near, depth)
-                partial = at(scratch, PARTIAL_SUMS), p_rows, height, width, near > first
-                result = near + depth == last, at(c, 0), start, c_rows, batch * cut.n + column
-                if pairs:
-                    b_pairs, a_pairs = pairs_at(scratch, 0), pairs_at(scratch, A_COPY)
-                    spare, words = at(workspace(queue, a), 2 * SPARE), (depth + 1) // 2
+                if not cut.panel_step:
                     offsets(b_depths, axes, B_DEPTH, near, depth)
-                    _gather_pairs(
-                        b_pairs, np.int64(LANES), (b_matrix, b_depths, depth, b_columns, width), spare
-                    )
-                    _gather_pairs(
-                        a_pairs, np.int64(STRIP), (a_matrix, a_depths, depth, a_rows, height), spare
-                    )
-                    _strip_rows(copy_rows, height, words)
-                    factors = (a_pairs, copy_rows, strip_depths, words), (b_pairs, (words + 1) * LANES)
-                    a_size, b_size = cut.a_runs * height * depth, cut.b_runs * depth * LANES
-                    next_a = pairs_at(a_matrix, a_rows[0] + a_depths[0] + a_size), a_size // 2
-                    next_b = pairs_at(b_matrix, (near + depth) * cut.n), b_size // 2, words * LANES
-                    _dense(partial, *factors, result, finish, next_a + next_b, np.int64(0))
-                    continue
-
-                left = a_matrix, a_rows, a_depths, depth
+                partial = at(floats, PARTIAL_SUMS), p_rows, height, width, near > first
+                left, block = (
+                    (a_matrix, a_rows, a_depths, depth),
+                    (b_matrix, b_depths, depth, b_columns, width),
+                )
                 right = at(b_matrix, column // LANES * cut.panel_step + near * LANES), cut.panel_step
-                a_size, skipping = cut.a_runs * height * depth, np.int64(0)  # the columns that skip zeros
+                result = near + depth == last, at(c, 0), start, c_rows, batch * cut.n + column
+                a_size = cut.a_runs * height * depth
                 coming = (at(a_matrix, a_rows[0] + a_depths[0] + a_size), a_size) + _next_right(
                     b, right, axes, cut, (batch, row, column, height, width), near, depth
                 )
-                if may_copy:
-                    a_copy = at(scratch, A_COPY)
-                    if skips and height >= sparse.FEWEST_ROWS and width >= sparse.WIDTH:
-                        pays = sparse.pays(a_matrix, a_rows, height, a_depths, depth)
-                        skipping = pays * (width - width % sparse.WIDTH)
-                    if skipping and cut.skips == IN_PLACE:
-                        left = at(a_matrix, near), a_rows, row_depths, depth
-                    elif skipping:
-                        _copy_as_rows(a_copy, copy_rows, left, height)
-                        left = a_copy, copy_rows, row_depths, depth
-                    elif cut.copies_a:
-                        _gather(a_copy, np.int64(STRIP), a_matrix, a_depths, depth, a_rows, height)
-                        _strip_rows(copy_rows, height, depth)
-                        left = a_copy, copy_rows, strip_depths, depth
-                    if not cut.panel_step:
-                        offsets(b_depths, axes, B_DEPTH, near, depth)
-                        skipping *= _gather(
-                            scratch, np.int64(LANES), b_matrix, b_depths, depth, b_columns, width
-                        )
-                        right = scratch, (depth + 1) * LANES
-                    if skipping:
-                        room = at(workspace(queue, axes), MASKS), at(scratch, SPARE)
-                        _sparse(partial, left, right, result, finish, coming, room)
-                if skipping < width:
-                    _dense(partial, left, right, result, finish, coming, skipping)
+                if pairs:
+                    _paired(partial, left, block, result, finish, coming, (floats, workspace(queue, a)))
+                elif may_copy:
+                    choices, scratch = (
+                        (skips, cut.copies_a, cut.panel_step > 0),
+                        (floats, workspace(queue, axes)),
+                    )
+                    _copied(partial, left, right, block, (result, finish, coming), choices, scratch)
+                else:
+                    _dense(partial, left, right, result, finish, coming, np.int64(0))
 
     return kernel(multiply_blocks)

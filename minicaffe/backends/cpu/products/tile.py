@@ -82,6 +82,7 @@ def tiles(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any,
         b, dtype = e.builder, np.dtype(str(left[0].dtype))
         (p, p_rows, height, width, adds), (a, a_rows, depths, depth) = e.parts(0), e.parts(1)
         (panels, pitch, panel_step), runs, turns = e.parts(2), e.parts(5), b.udiv(depth, INT64(UNROLL))
+        widest = LANES if dtype == np.float64 else WIDEST
 
         def column_of_tiles(column: Any, lanes: int, count: Any) -> None:
             kind, first = ir.VectorType(sum_type(dtype), lanes), b.udiv(column, INT64(LANES))
@@ -110,7 +111,7 @@ def tiles(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any,
                 with cgutils.for_range(b, turns) as loop:
                     turn = b.add(b.mul(done, turns), loop.index)
                     for start, stride, onward in (
-                        zip(runs[::3], runs[1::3], runs[2::3]) if lanes == WIDEST else ()
+                        zip(runs[::3], runs[1::3], runs[2::3]) if lanes == widest else ()
                     ):
                         for n in numbers:
                             e.prefetch(b.gep(start, [b.add(b.mul(n, onward), b.mul(turn, stride))]))
@@ -123,7 +124,7 @@ def tiles(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any,
                 ending.emit(sums, rows)
 
         whole = INT64(0)
-        if WIDEST > LANES:
+        if widest > LANES:
             whole = b.and_(width, INT64(-WIDEST))
             with cgutils.for_range_slice(b, INT64(0), whole, INT64(WIDEST)) as (column, _):
                 column_of_tiles(column, WIDEST, None)

@@ -46,7 +46,9 @@ def encode(axes: Sequence[Axis]) -> np.ndarray:
 
 
 @intrinsic
-def _count_up(_: Any, out: Any, first: Any, step: Any, count: Any) -> Any:
+def count_up(_: Any, out: Any, first: Any, step: Any, count: Any) -> Any:
+    """Write `count` integers, each a `step` above the last."""
+
     def emit(e: Emitter) -> None:
         b, steps = e.builder, e.splat(e.integer(2), 8)
         ramp = b.add(e.splat(e.integer(1), 8), b.mul(steps, ir.Constant(steps.type, list(range(8)))))
@@ -72,7 +74,7 @@ def offsets(out: Any, axes: Any, which: int, start: int, count: int) -> None:
             base += rest % axis[2 * level + 1] * axis[2 * level + 2]
             rest //= axis[2 * level + 1]
         run = min(axis[1] - inner, count - done)
-        _count_up(at(out, done), base + inner * axis[2], axis[2], run)
+        count_up(at(out, done), base + inner * axis[2], axis[2], run)
         done += run
 
 
