@@ -57,6 +57,7 @@ nav:
       - docs/onnx.md
       - docs/pytorch.md
       - docs/optimize.md
+      - docs/precision.md
       - docs/quantize.md
   - Reference:
       - docs/command-line.md
