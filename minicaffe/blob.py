@@ -29,7 +29,8 @@ class Blob:
     @property
     def data(self) -> np.ndarray:
         """The values. The next pass sees what is written here."""
-        return self.data_slot.view().reshape(self.shape)
+        view = self.data_slot.view()
+        return view if self.own_shape is None else view.reshape(self.shape)
 
     @property
     def diff(self) -> np.ndarray:

@@ -134,16 +134,17 @@ class SyncedArray:
 
     def view(self) -> np.ndarray:
         """A writable array that stays live."""
-        self._prepare_change()
-        self._expose()
+        if self._snapshot is not _nothing:
+            self._prepare_change()
+        host = self._expose() if self._host is None else self._host
         base = self._lease()
         if base is None:
             assert self._buffer is not None
             base = np.frombuffer(self._buffer.data, self.dtype)  # NumPy makes this the base of its views
             self._lease = weakref.ref(base)
         self.host_may_be_dirty = True
-        self.touch()
-        return base[: math.prod(self.shape)].reshape(self.shape)
+        self.version = self.changes.latest = next(_clock)
+        return (base if len(base) == host.size else base[: host.size]).reshape(self.shape)
 
     def write(self, values: Any) -> None:
         """Copy `values` in, with NumPy's broadcasting."""
@@ -237,7 +238,9 @@ class SyncedArray:
         self.is_blank = self.host_may_be_dirty = False
         self.version = self.changes.latest = next(_clock)
         if self._buffer is not None and not self.is_param and self._lease() is None:
-            self._buffer = self._shaped = None
+            is_worth_keeping = len(self._buffer) == math.prod(shape) < SMALL  # for the next look
+            if not is_worth_keeping:
+                self._buffer = self._shaped = None
 
     def update_view(self) -> None:
         if self._lease() is not None:
@@ -274,7 +277,7 @@ class SyncedArray:
         elif (array := self._fetch()).shape != self.shape:  # it was resized since
             flat, count = target.reshape(-1), min(array.size, target.size)
             flat[:count], flat[count:] = np.asarray(array).ravel()[:count], 0
-        elif self.source.ops is None:
+        elif self.source.ops is None or (type(array) is np.ndarray and array.size < SMALL):
             target[...] = array
         else:
             self.source.ops.copy_to_host(array, target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from minicaffe import backends, seeds
 from minicaffe.backends.devices import choice
-from minicaffe.backends.ops import Array
+from minicaffe.backends.ops import Array, Ops
 from minicaffe.blob import Blob
 from minicaffe.engine.eager import EagerLayer, eager_layer
 from minicaffe.engine.locks import NetLock
@@ -62,14 +63,14 @@ class Engine:
         self._wider_needs: dict[frozenset[int], Needs] = {}
         self._seed_epoch = seeds.epoch()
 
+    @functools.cached_property
+    def _host_ops(self) -> Ops:
+        return backends.host(self.state.dtype)
+
     def executor(self) -> Executor:
         """For the back end and the settings that are chosen now."""
-        key = (
-            backends.current(self.state.dtype, self.device),
-            choice.is_plain,
-            choice.precision,
-            choice.winograd,
-        )
+        ops = backends.current(self.state.dtype, self.device) if choice.gpu else self._host_ops
+        key = ops, choice.is_plain, choice.precision, choice.winograd
         if (executor := self._executors.get(key)) is None:
             executor = self._executors[key] = executor_for(*key[:3])
         if self._seed_epoch != seeds.epoch():

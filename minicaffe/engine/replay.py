@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from minicaffe.engine.plan import Pass
 from minicaffe.engine.state import NetState
 from minicaffe.program.ir import DATA, KEYS, PARAM_DIFF, STATE
+from minicaffe.synced_array import SyncedArray
 
 
 def can_replay(state: NetState, record: Pass) -> bool:
@@ -63,7 +64,8 @@ class Replay:
             return None
         if self._targets and not self._targets_are_ready():
             return None
-        news, watched = [], None  # all are read before any is replaced, since one may have to be rebuilt
+        news = []  # all are read before any is replaced, since one may have to be rebuilt
+        watched: Sequence[SyncedArray] = ()
         for index, synced, shape in self._inputs:
             if synced.version != stamps[index]:
                 if synced.shape != shape:
@@ -86,7 +88,7 @@ class Replay:
             plan.abandon(self.state, execution)
             raise
         finally:
-            for synced in watched or ():
+            for synced in watched:
                 synced.update_view()
         if self._nodes:
             self.state.counts.add_pass(self._nodes)

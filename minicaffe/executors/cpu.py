@@ -267,7 +267,7 @@ class CpuTransaction(Transaction):
         super().__init__(program)
         self._interpreter = CpuInterpreter(ops)
         self._tape: Tape | None = None
-        self._pending = np.ones(1, ops.dtype)  # the tape's last kernel clears it
+        self._pending = np.ones(1, ops.dtype).data  # the tape's last kernel clears it
         self._arrays: Arrays = {}
         self._ids: list[int] = []
         self._repeats = False
@@ -291,7 +291,7 @@ class CpuTransaction(Transaction):
 
     def _note_calls(self, inputs: Arrays) -> None:
         self._arrays = self._interpreter.run(self.program, inputs)
-        clear(self._pending)
+        clear(np.asarray(self._pending))
 
     def commit(self) -> None:
         assert self._tape is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Diverged(CaffeError):
 
 def _is_finite(values: Any) -> bool:
     values = np.asarray(values)
-    return bool(np.isfinite([values.min(initial=0), values.max(initial=0)]).all())
+    return math.isfinite(values.min(initial=0)) and math.isfinite(values.max(initial=0))
 
 
 def _error(net: Net, node: Node, what: str, iteration: int) -> CaffeError:

@@ -103,6 +103,8 @@ class Playback:
             stop = first + 1
         rate_varies = stop > first + 1 and not settings.is_stepwise(solver.param, first)
         ops, deadline, begun = self._replay.plan.executor.ops, time.perf_counter() + LONGEST_RUN, first - 1
+        sets_each_rate, norm = rate_varies or optimizer.corrects_rate, self._update.norm
+        optimizer.set_rates(rate, first)
         try:
             for iteration in range(first, stop):
                 transaction.prepare_again()
@@ -114,12 +116,12 @@ class Playback:
                 if not math.isfinite(loss):
                     raise divergence.explain_loss(solver.net, iteration)
                 solver._losses.append(loss)
-                if iteration == first or rate_varies or optimizer.corrects_rate:
+                if sets_each_rate:
                     optimizer.set_rates(solver.lr if rate_varies else rate, iteration)
                 transaction.commit()
                 solver._iter = iteration + 1
-                if self._update.norm and (outputs := transaction.outputs):
-                    optimizer.log_clipping(float(outputs[self._update.norm]))
+                if norm and (outputs := transaction.outputs):
+                    optimizer.log_clipping(float(outputs[norm]))
                 is_wanted_back = solver._stop_wanted or solver._snapshot_wanted
                 if (
                     is_wanted_back

@@ -179,6 +179,7 @@ class Solver:
                         lock.run_with_sharers(gpu.queue, rate, self._iter + 1 == end)
                     else:
                         self._settle()
+                        rate = self.lr if tests else rate  # an observer of the test may have changed it
                         self._notify(lock.run_with_sharers(self._advance, gpu, end, rate), rate)
                     if self._is_due(param.snapshot) or self._snapshot_wanted:
                         self.snapshot()

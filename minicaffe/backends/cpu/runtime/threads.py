@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -104,23 +105,27 @@ def run(function: Any, tasks: int, *arguments: Any, room: int = WORKSPACE) -> No
 
 def play(tape: recording.Tape) -> None:
     """Make the calls on `tape` again. Between two kernels there is no Python."""
-    pool, calls = _borrow_pool() if tape.is_shared else None, tape.calls
-    if not pool:
-        _play(calls, *[_alone.pool.prepare(tape.room)] * 2)
-        return
+    own, room = _alone.pool, tape.room
+    alone = own.prepare(room) if room > own.room or own.job[NOTE] else own.queue
+    pool = _borrow_pool() if tape.is_shared else None
     try:
-        _play(calls, pool.prepare(tape.room, awake=True), _alone.pool.prepare(tape.room))
+        shared = pool.prepare(room, 0, True) if pool else alone
+        for function, arguments in tape.calls:
+            if function is None:
+                _repeat()((arguments[0], arguments[1], shared, alone))
+            else:
+                function(*arguments)
     finally:
-        pool.job[AWAKE] = 0
-        _owner.release()
+        if pool:
+            pool.job[AWAKE] = 0
+            _owner.release()
 
 
-def _play(calls: Iterable[tuple[Callable[..., Any] | None, Any]], shared: int, alone: int) -> None:
-    for function, arguments in calls:
-        if function is None:
-            repeat(arguments[0], arguments[1], shared, alone)
-        else:
-            function(*arguments)
+@functools.cache
+def _repeat() -> Callable[[tuple[int, int, int, int]], None]:
+    """Its machine code, which saves a small pass the search for that."""
+    entry: Callable[[tuple[int, int, int, int]], None] = repeat.load(0, 0, 0, 0)
+    return entry
 
 
 def rows_per_task(rows: int, row_size: int) -> int:
