@@ -77,13 +77,12 @@ class Solver:
         self._checkpoints, self._lock = Checkpoints(self.net.engine), threading.RLock()
         self._optimizer = Optimizer(self.net, param)
         self._snapshots = Snapshots(prefix_of(document), param.snapshot_format == SolverParameter.HDF5)
-        self._prepared = False
         self._resumed_from: str | None = None
         self._iter = self._rate_step = 0
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._losses: deque[float] = deque(maxlen=param.average_loss)
         self._last_display = (0, time.perf_counter())
-        self._stop_wanted = self._snapshot_wanted = self._policy_checked = False
+        self._prepared = self._stop_wanted = self._snapshot_wanted = self._policy_checked = False
         self._votes: set[str] = set()  # requests that several ranks must first hear of
         self._accelerated: Accelerated | None = None
         self._playback: playback.Playback | None = None
