@@ -8,6 +8,7 @@ from naive import assert_close
 from minicaffe.backends import rules
 from minicaffe.backends.cpu.convolution import dispatch as convolution
 from minicaffe.backends.cpu.convolution import winograd
+from minicaffe.backends.cpu.convolution.padding import padded
 from minicaffe.backends.cpu.elementwise.finishing import finish_for
 from minicaffe.backends.cpu.ops import CpuOps
 from minicaffe.backends.cpu.products import gemm
@@ -154,9 +155,7 @@ def test_a_few_planes_are_interleaved(planes, dtype):
     source = (
         np.random.default_rng(0).integers(256, size=(2, planes, 37, 43)).astype(dtype).transpose(0, 2, 3, 1)
     )
-    assert np.array_equal(
-        strided.padded(source, (1, 2), (39, 46)), np.pad(source, [(0, 0), (1, 1), (2, 1), (0, 0)])
-    )
+    assert np.array_equal(padded(source, (1, 2), (39, 46)), np.pad(source, [(0, 0), (1, 1), (2, 1), (0, 0)]))
 
 
 @seeds

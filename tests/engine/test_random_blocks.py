@@ -5,6 +5,7 @@ size of bands, and the blobs that are kept. MINICAFFE_TEST_NETS asks for more ne
 """
 
 import itertools
+import math
 import os
 
 import numpy as np
@@ -16,7 +17,7 @@ from sketch import SCALE, conv, dense, shaped
 import minicaffe
 from minicaffe import backends
 from minicaffe.program import bands
-from minicaffe.quantization import quantize_all
+from minicaffe.quantization import quantize_net
 
 ACTIVATIONS = ("ReLU", "ReLU", "ReLU", "PReLU", "ReLU6", "HardSwish", None)
 WIDTHS = (3, 8, 16, 21, 32, 50, 64, 130, 160, 580)
@@ -75,7 +76,10 @@ def make(layers, precision, phase):
         for blob in layer.blobs if layer.type == "BatchNorm" else ():
             blob.write(rng.uniform(0.5, 2, blob.shape))
     x = rng.standard_normal(net.blobs["x"].shape, np.float32)
-    return quantize_all(net, [{"x": x}]).load() if precision == "int8" else net, x
+    if precision != "int8":
+        return net, x
+    floats = [node.name for node in net.graph.nodes if node.type == "Convolution" and rng.random() < 0.25]
+    return quantize_net(net, [{"x": x}], math.inf, floats).model.load(), x
 
 
 def results(net, x, reads=()):

@@ -11,6 +11,7 @@ import math
 
 import numpy as np
 
+from minicaffe.backends.cpu.convolution.padding import padded
 from minicaffe.backends.cpu.elementwise import finishing
 from minicaffe.backends.cpu.elementwise.finishing import Scaling
 from minicaffe.backends.cpu.products.gemm import Matrices, Panels, multiply, pack
@@ -18,7 +19,7 @@ from minicaffe.backends.cpu.products.sparse import WIDTH
 from minicaffe.backends.cpu.products.words import as_words
 from minicaffe.backends.cpu.runtime import memory
 from minicaffe.backends.cpu.runtime.recording import cached
-from minicaffe.backends.cpu.runtime.strided import channels_first, channels_last, clear, contiguous, padded
+from minicaffe.backends.cpu.runtime.strided import channels_first, channels_last, clear, contiguous
 from minicaffe.backends.epilogue import Epilogue, float_type
 from minicaffe.backends.ops import Cache, Shape, Window
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.cpu.convolution import direct, windows, winograd
+from minicaffe.backends.cpu.convolution.padding import padded
 from minicaffe.backends.cpu.convolution.repair import MOST_AXES, repair
 from minicaffe.backends.cpu.convolution.toom_cook import LINE
 from minicaffe.backends.cpu.elementwise import finishing
@@ -25,7 +26,6 @@ from minicaffe.backends.cpu.runtime.strided import (
     contiguous,
     copied,
     copy,
-    padded,
     pixels,
     zeros,
 )

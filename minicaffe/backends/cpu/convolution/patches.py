@@ -6,8 +6,9 @@ import itertools
 
 import numpy as np
 
+from minicaffe.backends.cpu.convolution.padding import padded
 from minicaffe.backends.cpu.runtime.recording import perform
-from minicaffe.backends.cpu.runtime.strided import channels_first, channels_last, copied, padded, zeros
+from minicaffe.backends.cpu.runtime.strided import channels_first, channels_last, copied, zeros
 from minicaffe.backends.ops import Shape, Window
 
 

@@ -263,7 +263,7 @@ def pitch_of(x: np.ndarray) -> int:
     return rows[0][1] if len(rows) == 1 and rows[0][1] >= count and (step == 1 or count == 1) else 0
 
 
-def _as_floats(x: np.ndarray) -> np.ndarray:
+def as_floats(x: np.ndarray) -> np.ndarray:
     """Bits are only moved, so the kernels for floats serve for all words."""
     return x.view(np.float32) if x.itemsize == 4 else x
 
@@ -280,7 +280,7 @@ def copy(to: np.ndarray, source: np.ndarray) -> None:
     if _is_small(to) or to.dtype != source.dtype or to.dtype.char not in _STORED:
         recording.perform(np.copyto, to, source, "unsafe")
         return
-    to, source = _as_floats(to), _as_floats(source)
+    to, source = as_floats(to), as_floats(source)
     function, tasks, axes, sizes = _copy_plan(to.shape, to.strides, source.strides, to.itemsize)
     threads.run(function, tasks, head(to), head(source), axes, sizes)
 
@@ -316,18 +316,18 @@ def _clear_plan(shape: Shape, strides: Shape, itemsize: int) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def _with_bits(bits: int, itemsize: int) -> np.ndarray:
+def with_bits(bits: int, itemsize: int) -> np.ndarray:
     return np.array([bits], f"u{itemsize}")
 
 
 def clear(x: np.ndarray, bits: int = 0) -> None:
     """Fill `x` with zeros, or with the value that has those `bits`."""
-    value = _with_bits(bits, x.itemsize).view(x.dtype)
+    value = with_bits(bits, x.itemsize).view(x.dtype)
     if _is_small(x):
         x[...] = value[0]
         return
     tasks, *way = _clear_plan(x.shape, x.strides, x.itemsize)
-    threads.run(_clear, tasks, head(_as_floats(x)), _as_floats(value), *way)
+    threads.run(_clear, tasks, head(as_floats(x)), as_floats(value), *way)
 
 
 def zeros(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
@@ -348,53 +348,3 @@ def channels_first(x: np.ndarray) -> np.ndarray:
 def pixels(x: np.ndarray) -> np.ndarray:
     """N x C x spatial... as a contiguous N x spatial... x C, which it usually is already."""
     return contiguous(channels_last(x))
-
-
-@kernel
-def _pad_rows(queue: int, to: Any, source: Any, value: Any, sizes: Any) -> None:
-    rows, each, height, width, top, left, source_height, length, image_step, row_step = sizes
-    for task in claim(queue):
-        for row in range(task * each, min(rows, (task + 1) * each)):
-            target, y, done = at(to, row * width), row % height - top, 0
-            if 0 <= y < source_height:
-                fill(target, value, left)
-                move(at(target, left), at(source, row // height * image_step + y * row_step), length)
-                done = left + length
-            fill(at(target, done), value, width - done)
-
-
-def padded(x: np.ndarray, before: Shape, size: Shape, outside: int = 0) -> np.ndarray:
-    """The channels-last `x` within a contiguous array of spatial `size`, at `before`, with zeros round it.
-
-    `outside` can give the bits of another value than zero.
-    """
-    if size == x.shape[1:-1] and not any(before):
-        return contiguous(x)
-    result = memory.empty((len(x), *size, x.shape[-1]), x.dtype)
-    if x.ndim == 4 and x.size and x[0, 0].flags.c_contiguous and before[1] < size[1]:  # one kernel will do
-        channels, rows = x.shape[3], len(x) * size[0]
-        each, length = threads.rows_to_share(rows, size[1] * channels), min(x.shape[2], size[1] - before[1])
-        sizes = (
-            rows,
-            each,
-            size[0],
-            size[1] * channels,
-            before[0],
-            before[1] * channels,
-            x.shape[1],
-            length * channels,
-        )
-        arrays = map(_as_floats, (head(result), head(x), _with_bits(outside, x.itemsize).view(x.dtype)))
-        threads.run(
-            _pad_rows, -(-rows // each), *arrays, (*sizes, *(step // x.itemsize for step in x.strides[:2]))
-        )
-        return result
-    inside = result
-    for axis, start in enumerate(before, 1):
-        lead = (slice(None),) * axis
-        end = min(start + x.shape[axis], size[axis - 1])
-        clear(inside[(*lead, slice(start))], outside)
-        clear(inside[(*lead, slice(end, None))], outside)
-        inside, x = inside[(*lead, slice(start, end))], x[(*lead, slice(max(end - start, 0)))]
-    copy(inside, x)
-    return result
