@@ -63,6 +63,7 @@ def _tools() -> tuple[object, ...]:
 def symbol_for(name: str, key: object) -> str:
     """The name of a kernel's file and wrapper. The `repr` of `key` stands for its sources and arguments."""
     text = repr((key, machine_code.processor(), _tools()))
+    name = name.strip("<>")  # a lambda's brackets, which Windows allows in no file's name
     return f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
 
 
