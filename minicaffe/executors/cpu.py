@@ -28,6 +28,7 @@ from minicaffe.program import bands, bfloat16, epilogues, integers, passes
 from minicaffe.program.interpreter import PRODUCTS, Arrays
 from minicaffe.program.ir import WRITES, Address, Program, Value
 from minicaffe.program.lower import Trace
+from minicaffe.program.rewrites import mark_inference
 from minicaffe.program.strides import move_strides_up, skips_pixels
 from minicaffe.synced_array import SMALL, UNSTABLE
 
@@ -77,9 +78,11 @@ class CpuExecutor(Executor):
 
     def specialize(self, trace: Trace, is_test: bool) -> Trace:
         ops, producers = trace.ops, trace.producers
-        if is_test and not self.is_plain and any(map(skips_pixels, ops)):
-            ops = move_strides_up(ops, producers, filter(None, trace.results.values()))
-            producers = producers | {value: op for op in ops for value in op.outputs}
+        if is_test and not self.is_plain:
+            ops = mark_inference(ops)
+            if any(map(skips_pixels, ops)):
+                ops = move_strides_up(ops, producers, filter(None, trace.results.values()))
+                producers = producers | {value: op for op in ops for value in op.outputs}
         if self.ops.dtype == np.float32:
             if not self.is_plain and any(op.kind == "quantize" for op in ops):
                 ops = integers.use_integers(ops, producers)

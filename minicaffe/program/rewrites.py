@@ -6,6 +6,7 @@ that they go round still exist, and are computed if someone wants them.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from minicaffe.backends.ops import Gate, Shape, identity, plus, product, product_plus
@@ -81,6 +82,16 @@ def _fold(t: Tracer, y: Any, formula: Any, vectors: list[Any]) -> Found:
     folded = t.add_op("convolve", x, weights, window, groups, bias, False)
     t.origin = layer
     return list(folded)
+
+
+def mark_inference(ops: Sequence[Op]) -> list[Op]:
+    """Tell the products by weights that they belong to a TEST net. They may then sum in another order."""
+    return [
+        Op(op.kind, (*op.args, True), op.outputs, op.origin)
+        if op.kind == "matmul" and getattr(op.args[1], "params", None)
+        else op
+        for op in ops
+    ]
 
 
 # Backward

@@ -137,7 +137,11 @@ def test_matmul(seed):
     a, b, bias = normal(rng, m, k), normal(rng, k, n), normal(rng, n)
     wanted = a.astype(np.float64) @ b
     assert_close(ops.matmul(a, b), wanted, 1e-5)
-    assert_close(ops.matmul(a, b, bias, Epilogue(slope=0.0)), np.maximum(wanted + bias, 0), 1e-5)
+    assert_close(
+        ops.matmul(a, b, bias, seed % 2 == 1, epilogue=Epilogue(slope=0.0)),
+        np.maximum(wanted + bias, 0),
+        1e-5,
+    )
 
 
 @seeds

@@ -195,14 +195,10 @@ class CpuOps(Ops):
         return pointwise.dropout(np.asarray(x), derive(_hashed, key), ratio, scale)
 
     def matmul(
-        self,
-        a: Array,
-        b: Array,
-        bias: Array | None = None,
-        epilogue: Epilogue = NOTHING,
-        cache: Cache | None = None,
+        self, a: Array, b: Array, bias: Array | None = None, is_inference: bool = False, **options: Any
     ) -> Array:
-        return dense.matmul(a, b, bias, epilogue, cache)
+        """The options are its `epilogue` and its `cache`."""
+        return dense.matmul(a, b, bias, is_inference=is_inference, **options)
 
     def weight_grad(self, a: Array, b: Array, shape: Shape | None = None) -> Array:
         shape = (len(a), b.shape[1]) if shape is None else shape

@@ -115,16 +115,19 @@ def matmul(
     bias: np.ndarray | None = None,
     epilogue: Epilogue = NOTHING,
     cache: Cache | None = None,
+    is_inference: bool = False,
 ) -> np.ndarray:
+    """In inference `b` seldom changes, so packing it pays sooner."""
     if a.dtype.kind != "f":
         return _narrow_matmul(a, b, bias, epilogue, cache)
     (rows, depth), columns = a.shape, b.shape[1]
     by_columns = b.flags.f_contiguous and depth > 1 and (rows <= FEW or b.size > SMALL)
     is_few = a.size and rows < min(columns, MANY) and (by_columns or (rows <= FEW and b.flags.c_contiguous))
-    if not is_few and depth and bias is not None:
+    # Whether `b` is steady must change no bit, and packing changes none of sums that are not cut.
+    is_kept = (is_inference and rows > 2) or (cache is not None and depth <= COPIED_DEPTH and not is_few)
+    packs = is_kept and b.size <= MOST_PACKED
+    if (packs or not is_few) and depth and bias is not None:
         y = finishing.result((rows, columns), a.dtype, epilogue)
-        # Packing changes no bit of sums that are not cut.
-        packs = cache is not None and depth <= COPIED_DEPTH and b.size <= MOST_PACKED
         right = cached(cache, "panels", lambda: pack(Matrices(b))) if packs else Matrices(b)
         multiply(Matrices(a), right, Matrices(y), finishing.finish_for(epilogue, y, columns, bias))
         return y
