@@ -217,7 +217,8 @@ class Solver:
         else:
             self._playback = None
             loss = self._iterate(gpu)
-            self._playback = None if gpu else playback.of_last_iteration(self)
+            is_overridden = type(self).apply_update is not Solver.apply_update
+            self._playback = None if gpu or is_overridden else playback.of_last_iteration(self)
         if self._is_due(divergence.WEIGHT_CHECK_INTERVAL):
             divergence.check_weights(self.net, self._iter)
         return loss

@@ -11,7 +11,9 @@ import pytest
 import sketch
 from sketch import dense, shaped
 
+import minicaffe
 from minicaffe.errors import CaffeError
+from minicaffe.formats.prototxt import parse_net, parse_solver
 from minicaffe.solver.playback import Playback
 
 BODY = f"""
@@ -167,3 +169,18 @@ def test_a_bad_batch_stops_at_its_iteration_and_is_skipped(fault, monkeypatch):
     pair.agree(fail)
     assert pair.solvers[0].iter == 20 and pair.played > 10
     pair.agree(lambda solver: solver.step(10))
+
+
+def test_a_subclass_that_overrides_the_update_sees_every_iteration():
+    seen = []
+
+    class Watched(minicaffe.Solver):
+        def apply_update(self):
+            seen.append(self.iter)
+            super().apply_update()
+
+    layers = sketch.text(
+        f"in Input > x {sketch.shaped((2, 3))}\n y InnerProduct x > y {sketch.dense(1)} loss_weight: 1"
+    )
+    Watched(parse_solver('net: "-" base_lr: 0.1 lr_policy: "fixed"'), parse_net(layers)).step(12)
+    assert seen == list(range(12))

@@ -49,7 +49,7 @@ def test_a_solver_file_chooses_its_gpu(lines):
 
 def test_time_and_device_query(lines):
     assert cli.main(["time", net_file(), "--gpu", "all", "--iterations", "1", "--precision", "tf32"]) == 0
-    assert (choice.numbers, choice.precision) == ((0,), "tf32") and "Use GPU with device ID 0" in lines
+    assert choice.numbers == (0,) and lines[:2] == ["Use GPU with device ID 0", "Computing in tf32 on cpu."]
     assert cli.main(["device-query"]) == 0
     assert sum(line.startswith("Device id:") for line in lines) == len(devices.available())
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from runs import SOLVER, TINY, messages, run, weights, write_project
 
+from minicaffe.executors.cpu import CpuTransaction
 from minicaffe.solver import Solver
 from minicaffe.training import watchers
 from minicaffe.training.logs import read_curves
@@ -28,14 +29,19 @@ def signal_at(monkeypatch):
     """Arrange for a signal to arrive, once, in the middle of an iteration."""
 
     def arrange(iteration, number):
-        update, pending = Solver.apply_update, [number]
+        start, commit, solvers, pending = Solver.__init__, CpuTransaction.commit, [], [number]
 
-        def interrupted(solver):
-            if solver.iter == iteration - 1 and pending:
+        def noted(solver, *arguments, **options):
+            solvers.append(solver)
+            start(solver, *arguments, **options)
+
+        def interrupted(update):
+            if pending and solvers[-1].iter == iteration - 1:
                 signal.raise_signal(pending.pop())
-            update(solver)
+            commit(update)
 
-        monkeypatch.setattr(Solver, "apply_update", interrupted)
+        monkeypatch.setattr(Solver, "__init__", noted)
+        monkeypatch.setattr(CpuTransaction, "commit", interrupted)
 
     return arrange
 
