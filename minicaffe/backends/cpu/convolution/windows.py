@@ -42,13 +42,12 @@ def _pattern(window: Window, width: int, back: bool) -> Pattern:
 
 
 @functools.lru_cache(maxsize=1024)
-def _taps(axis: Shape, back: bool, pattern: Pattern, units: Shape, in_sets_of: int = 0) -> np.ndarray:
+def _taps(axis: Shape, back: bool, pattern: Pattern, in_sets_of: int = 0) -> np.ndarray:
     """For each group of results: [number of runs, positions...], then [first tap, sources...] for each run.
 
-    `axis` is the sizes of the result and the source, and then the window's. Positions, taps and sources are
-    times their `units`, or MISSING. Runs with no source are left out, unless they must come `in_sets_of`
-    some number. With `back`, results are the window's inputs and sources its outputs, and a run's taps count
-    down.
+    `axis` is the sizes of the result and the source, and then the window's. A missing position or source is
+    -1. Runs with no source are left out, unless they must come `in_sets_of` some number. With `back`,
+    results are the window's inputs and sources its outputs, and a run's taps count down.
     """
     (size, source, kernel, stride, pad, dilation), (group, run, step) = axis, pattern
     apart = stride if back else 1  # positions this far apart meet the same taps
@@ -69,13 +68,17 @@ def _taps(axis: Shape, back: bool, pattern: Pattern, units: Shape, in_sets_of: i
     used = is_inside.any(axis=2) | bool(in_sets_of)
     order = np.argsort(~used, axis=1, kind="stable")[:, : max(used.sum(axis=1).max(), 1), None]
     table = np.zeros((len(starts), 1 + order.shape[1], 1 + pattern.span), np.int64)
-    table[:, 0, 0], table[:, 0, 1 : 1 + group] = (
-        used.sum(axis=1),
-        np.where(positions < size, positions * units[0], MISSING),
-    )
-    table[:, 1:, 0] = taps[order[..., 0], 0] * units[1]
-    table[:, 1:, 1:] = np.take_along_axis(np.where(is_inside, sources * units[2], MISSING), order, 1)
+    table[:, 0, 0], table[:, 0, 1 : 1 + group] = used.sum(axis=1), np.where(positions < size, positions, -1)
+    table[:, 1:, 0] = taps[order[..., 0], 0]
+    table[:, 1:, 1:] = np.take_along_axis(np.where(is_inside, sources, -1), order, 1)
     return table
+
+
+def _as_offsets(table: np.ndarray, units: Shape) -> np.ndarray:
+    """Its positions, taps and sources times their `units`, or MISSING."""
+    factors = np.full(table.shape[1:], units[2])
+    factors[:, 0], factors[0, 0], factors[0, 1:] = units[1], 1, units[0]
+    return np.where(table < 0, MISSING, table * factors)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,7 +87,7 @@ def _groups(
 ) -> tuple[np.ndarray, np.ndarray, Shape]:
     """The table of taps, less each group that is the one before it moved along. Then how many groups each
     entry stands for, and how far they move in the source and in the result."""
-    table, stride = _taps(axis, back, pattern, units, in_sets_of), axis[3]
+    table, stride = _as_offsets(_taps(axis, back, pattern, in_sets_of), units), axis[3]
     steps = (
         pattern.group * units[2] * (1 if back else stride),
         pattern.group * units[0] * (stride if back else 1),
@@ -132,7 +135,8 @@ def _slide(
     has_words = weights is not None and weights.dtype.kind != "f"
     together = min(4 // x.itemsize, max(height, 2)) if has_words else 1  # rows
     line, y_line = x.shape[2] * channels, y.shape[2] * pitch
-    ys = _taps(down, back, Pattern(), (y_line, window.kernel[1] * channels, line), together * has_words)
+    ys = _taps(down, back, Pattern(), together * has_words)
+    ys = _as_offsets(ys, (y_line, window.kernel[1] * channels, line))
     xs, repeats, moves = _groups(
         across, back, pattern, (pitch, channels, channels), int(has_words and outside != 0)
     )
@@ -232,7 +236,7 @@ def max_pool(
     if winners is None:
         winners = memory.empty(y.shape, x.dtype)
     if y.size:
-        ys, xs = (_taps(axis, back, Pattern(), (1, 1, 1)) for axis in _axes(x, y, window))
+        ys, xs = (_taps(axis, back, Pattern()) for axis in _axes(x, y, window))
         rows, each = len(y) * size[0], _rows_per_task(y, ys)
         sizes = (rows, each, *x.shape[1:3], *size, x.shape[3], window.kernel[1])
         threads.run(_max_pool, -(-rows // each), head(x), head(y), head(winners), back, ys, xs, sizes)
