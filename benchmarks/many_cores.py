@@ -39,8 +39,9 @@ def timed(name, tasks, function, *arguments):
     calls.append((name, tasks, time.thread_time() - start))
 
 
-def timed_play(tape_calls, shared, alone):
-    for function, arguments in tape_calls:
+def timed_play(tape):
+    shared = alone = threads._alone.pool.prepare(tape.room)
+    for function, arguments in tape.calls:
         if function:
             timed("NumPy", 1, function, *arguments)
             continue
@@ -71,15 +72,15 @@ def measure(name, cores):
     blobs["data"].data[...] = random.standard_normal(blobs["data"].shape)
     blobs["label"].data[...] = random.integers(10, size=batch)
     rounds = max(3, min(100, int(0.5 / least_step(solver, 4))))
-    play = threads._play
-    threads._play = lambda *arguments: None
+    play = threads.play
+    threads.play = lambda *arguments: None
     python = least_step(solver, 20)
-    threads._play, steps = timed_play, []
+    threads.play, steps = timed_play, []
     for _ in range(rounds):
         calls.clear()
         solver.step(1)
         steps.append(list(calls))
-    threads._play = play
+    threads.play = play
     for _ in range(100):
         timed("nothing", 1, threads.repeat, 0, 0, 0, 0)
     clock = min(calls[-100:])[2]  # what timing a call adds to it

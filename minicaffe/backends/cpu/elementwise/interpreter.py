@@ -17,7 +17,7 @@ from minicaffe.backends.cpu.runtime.strided import offsets
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.rules import sign, sqrt
 
-RUN = 512  # values at a time
+RUN = 256  # values at a time
 BATCH = 256  # rows whose offsets are looked up together
 LONGEST = 64  # of a program, with its inputs and constants
 TABLES = 7 * BATCH
