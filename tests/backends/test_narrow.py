@@ -6,8 +6,9 @@ import pytest
 from naive import assert_close, from_bfloat16, to_bfloat16
 
 from minicaffe import int8
-from minicaffe.backends.cpu.convolution import dispatch
+from minicaffe.backends.cpu.convolution import dispatch, winograd
 from minicaffe.backends.cpu.ops import CpuOps
+from minicaffe.backends.cpu.products.dot import HAS_SHORT_DOT
 from minicaffe.backends.epilogue import BFLOAT16, BYTES, Epilogue, Grid
 from minicaffe.backends.ops import Gate, Window
 
@@ -105,7 +106,51 @@ def test_convolution_in_integers(case, zero_point):
     assert_close(found, y + bias.reshape(-1, *[1] * (y.ndim - 2)), 1e-6)
 
 
-@pytest.mark.parametrize("rows, depth, columns", [(1, 4500, 70), (20, 33, 10), (7, 64, 300)])
+WHOLE_TILES = {
+    "in_one_kernel": (3, 34, 70, 1, (30, 27), 3, 1, 1),
+    "in_stages": (1, 96, 64, 1, (7, 6), 3, 1, 1),
+    "long_sums": (1, 1100, 32, 1, (5, 9), 3, 1, 2),
+    "groups": (2, 32, 48, 2, (19, 21), 3, 1, 0),
+}
+
+
+@pytest.fixture
+def whole_tiles(monkeypatch):
+    """Makes Winograd's algorithm the choice for bytes, and lists its calls."""
+    if not HAS_SHORT_DOT:
+        pytest.skip("this processor multiplies bytes directly")
+    calls, forward = [], winograd.forward_in_integers
+    monkeypatch.setattr(dispatch, "pays_in_integers", lambda *_: True)
+    monkeypatch.setattr(winograd, "forward_in_integers", lambda *args: calls.append(args) or forward(*args))
+    return calls
+
+
+@pytest.mark.parametrize("case", WHOLE_TILES.values(), ids=list(WHOLE_TILES))
+def test_winograd_in_integers_gives_the_bits_of_the_direct_product(case, whole_tiles):
+    x, w, addend, bias, window, groups = sample(case)
+    q, w = np.clip(x * 400 + 128, 0, 255).astype(np.uint8), w**3
+    for epilogue in (
+        Epilogue(Grid(0.25, 131)),
+        Epilogue(Grid(0.01, 0), addend, slope=bias, bounds=(-40, 90), dtype=BYTES, grid=Grid(0.5, 80)),
+    ):
+        wanted = ops.convolve(q, w, window, groups, bias, exact=True, epilogue=epilogue)
+        found = ops.convolve(q, w, window, groups, bias, epilogue=epilogue, cache={})
+        np.testing.assert_array_equal(found, wanted)
+    assert len(whole_tiles) == 2
+
+
+@pytest.mark.parametrize("inputs, calls", [(114, 1), (116, 0)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_winograd_in_integers_is_left_out_where_a_sum_could_overflow(inputs, calls, sign, whole_tiles):
+    """9 x 114 x 127 x 255 is just below 2 ** 25."""
+    q, w = np.full((1, inputs, 8, 8), 255, np.uint8), np.full((32, inputs, 3, 3), sign * 127, np.float32)
+    window = Window((3, 3), (1, 1), (0, 0), (1, 1))
+    found = ops.convolve(q, w, window, 1, epilogue=Epilogue(Grid(1.0, 0)), cache={})
+    np.testing.assert_array_equal(found, np.float32(sign * 9 * inputs * 127 * 255))
+    assert len(whole_tiles) == calls
+
+
+@pytest.mark.parametrize("rows, depth, columns", [(1, 4500, 70), (20, 33, 10), (7, 64, 300), (9, 4200, 130)])
 @pytest.mark.parametrize("order", "CF")
 def test_narrow_matmul(rows, depth, columns, order):
     rng = np.random.default_rng(rows)

@@ -10,7 +10,10 @@ import pytest
 from minicaffe.backends.cpu.runtime.emitter import FEATURES
 
 PROCESSORS = {"x86-64-v3": "+avx2,+fma", "x86-64-v4": "+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl"}
-SAMPLE = "round or (in_integers and (odd_channels or depthwise_strided)) or (in_bfloat16 and pointwise)"
+SAMPLE = (
+    "round or (in_integers and (odd_channels or depthwise_strided or in_one_kernel))"
+    " or (in_bfloat16 and pointwise)"
+)
 
 
 @pytest.mark.parametrize("name", PROCESSORS)

@@ -1,4 +1,4 @@
-"""Which algorithm computes a convolution. Shapes alone decide, so a run always gives the same bits."""
+"""Which algorithm computes a convolution. Wherever that could change a bit, shapes alone decide."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from minicaffe.backends.cpu.convolution import direct, windows, winograd
+from minicaffe.backends.cpu.convolution.costs import choose_tile, is_square, pays_in_integers
 from minicaffe.backends.cpu.convolution.padding import padded
 from minicaffe.backends.cpu.convolution.repair import MOST_AXES, repair
-from minicaffe.backends.cpu.convolution.toom_cook import LINE
+from minicaffe.backends.cpu.convolution.toom_cook import LINE, WHOLE_TILE
 from minicaffe.backends.cpu.elementwise import finishing
 from minicaffe.backends.cpu.elementwise.blend import finished
 from minicaffe.backends.cpu.elementwise.pointwise import add_up
 from minicaffe.backends.cpu.products import integers
 from minicaffe.backends.cpu.products.gemm import Panels
-from minicaffe.backends.cpu.products.tile import ROWS
 from minicaffe.backends.cpu.products.words import as_words
 from minicaffe.backends.cpu.runtime.recording import cached
 from minicaffe.backends.cpu.runtime.strided import (
@@ -35,64 +35,8 @@ from minicaffe.backends.ops import Cache, Shape, Window
 
 Shaped = Any  # an array, or whatever has its shape and type
 
-# Costs, in the time of one multiply-add in a matrix product.
-PER_VALUE = 16  # that is transformed or copied
-PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, if it goes through memory
-PER_WEIGHT = 24
-PER_CACHED_WEIGHT = 10  # of a layer that has FEW_WEIGHTS
-FEW_WEIGHTS = 1 << 16
-PER_WINOGRAD_CALL = 1e5
-IN_BFLOAT16 = 0.5  # a multiply-add, or a weight
 MOST_COPIES = 4  # outputs of a group with one input, up to which it counts as depthwise
 MOST_TAPS = 1 << 13  # of a depthwise kernel, which adds them one by one
-TILES = {2: (4,), 3: (2, 4, 5, 6), 4: (4,), 5: (4,)}  # output tile sizes for each kernel size
-
-
-def _is_square(window: Window) -> bool:
-    kernel, stride = window.kernel, window.stride
-    return (
-        len(kernel) == 2 and kernel[0] == kernel[1] and stride[0] == stride[1] and max(window.dilation) == 1
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def choose_tile(
-    images: int,
-    size: Shape,
-    window: Window,
-    inputs: int,
-    outputs: int,
-    groups: int,
-    for_weights: bool = False,
-    in_bfloat16: bool = False,
-) -> int:
-    """The cheapest Winograd tile for an output of `size`, or 0 if the direct product is cheaper.
-
-    At a stride s above 1 the tiles cover the image folded into s x s times as many channels.
-    """
-    if not _is_square(window):
-        return 0
-    k, s, places = window.kernel[0], window.stride[0], images * math.prod(size)
-    r, folded = -(-k // s), inputs * s * s
-    if min(folded, outputs) * groups < LINE or (s > 1 and (groups > 1 or r < 3)):
-        return 0
-    weights = groups * inputs * outputs * k * k
-    per_weight = PER_CACHED_WEIGHT if weights <= FEW_WEIGHTS else PER_WEIGHT
-    costs: dict[int, float] = {0: weights * (places + per_weight)}
-    costs[0] *= IN_BFLOAT16 if in_bfloat16 else 1
-    sizes, is_cached = TILES.get(r, ()), for_weights and winograd.sums_in_cache(folded, outputs)
-    if sizes and is_cached:
-        sizes = (winograd.CACHED_TILE, *[2] * (in_bfloat16 and 2 in sizes))
-    for m in sizes:
-        tiles = math.ceil(images * math.ceil(size[0] / m) * math.ceil(size[1] / m) / ROWS) * ROWS
-        stays = not for_weights or (is_cached and m == winograd.CACHED_TILE)
-        product = IN_BFLOAT16 if in_bfloat16 and winograd.multiplies_in_bfloat16(m, folded, outputs) else 1
-        plane = (tiles + per_weight) * folded * outputs * product
-        plane += tiles * (PER_VALUE if stays else PER_GRADIENT_VALUE) * (folded + outputs)
-        costs[m] = (
-            groups * (m + r - 1) ** 2 * plane + PER_WINOGRAD_CALL + (s > 1) * PER_VALUE * places * folded
-        )
-    return min(costs, key=costs.__getitem__)
 
 
 def _fold(x: np.ndarray, pad: Shape, size: Shape, s: int) -> np.ndarray:
@@ -179,13 +123,15 @@ def _tile(x: Shaped, size: Shape, window: Window, shape: Shape, for_weights: boo
     """`shape` is that of the weights, by group."""
     if not choice.winograd:
         return 0
+    if x.dtype == BYTES:
+        return WHOLE_TILE * pays_in_integers(x.shape[0], size, window, *shape[-2:], shape[0])
     return choose_tile(x.shape[0], size, window, *shape[-2:], shape[0], for_weights, x.dtype == BFLOAT16)
 
 
 def is_direct(x: Shaped, weights: Shaped, window: Window, groups: int) -> bool:
     """Whether `forward` does without Winograd's algorithm."""
     outputs, inputs = weights.shape[0] // groups, weights.shape[1]
-    if x.dtype == BYTES or _is_depthwise(inputs, outputs, window.kernel, groups):
+    if _is_depthwise(inputs, outputs, window.kernel, groups):
         return True
     n = _sharers(groups, inputs, outputs, window.kernel)
     return not _tile(x, window.positions(x.shape[2:]), window, (groups // n, n * inputs, n * outputs))
@@ -205,6 +151,7 @@ def _forward_in_integers(
     cache: Cache | None,
     bias: np.ndarray | None,
     epilogue: Epilogue,
+    stays_direct: bool,
 ) -> np.ndarray:
     copies = len(weights) // groups
     assert epilogue.input_grid
@@ -216,6 +163,16 @@ def _forward_in_integers(
     def packed(whole: np.ndarray) -> Panels:
         return direct.panels_for(_by_group(*_joined(whole, groups, None)), True)
 
+    def transformed(whole: np.ndarray) -> Panels | None:
+        signed = whole.view(np.int8)
+        is_exact = winograd.is_exact_for(signed.reshape(len(signed), -1))
+        return winograd.transformed_bytes(_by_group(signed, groups)) if is_exact else None
+
+    # Both ways give the same bits, so it may matter whether the weights are steady, and what they are.
+    if not stays_direct and cache is not None and _tile(x, size, window, (groups, weights.shape[1], copies)):
+        u, scaling = integers.prepared(weights, epilogue.input_grid, transformed, cache, "transformed")
+        if u:
+            return winograd.forward_in_integers(x, u, len(weights), window.pad, size, bias, epilogue, scaling)
     panels, scaling = integers.prepared(weights, epilogue.input_grid, packed, cache)
     return direct.forward(x, panels, len(weights), window, size, bias, epilogue, scaling)
 
@@ -236,7 +193,8 @@ def forward(
     if not len(x):
         return channels_first(finishing.result((0, *size, len(weights)), x.dtype, epilogue))
     if epilogue.input_grid:
-        return channels_first(_forward_in_integers(x, weights, window, size, groups, cache, bias, epilogue))
+        y = _forward_in_integers(x, weights, window, size, groups, cache, bias, epilogue, exact)
+        return channels_first(y)
     joined, count = _joined(weights, groups, cache)
     w = _by_group(joined, count)
     inputs, outputs = w.shape[-2:]
@@ -284,7 +242,7 @@ def input_grad(
             dx = add_up(contiguous(np.moveaxis(dx.reshape(*dx.shape[:-1], count, outputs), -1, 0)))
         return finished(channels_first(dx), rest)
     m, s = 0 if exact else _tile(dy, dy.shape[1:-1], window, w.shape), window.stride[0]
-    is_narrow = _is_square(window) and count == 1 and inputs < LINE  # too few to fill a vector
+    is_narrow = is_square(window) and count == 1 and inputs < LINE  # too few to fill a vector
     folds = s > 1 and (m > 0 or is_narrow)
     overlaps = bool(m) and winograd.overlaps(dy.shape[:3], size, m)
     is_cast = epilogue.slope is None and not any((epilogue.bounds, epilogue.hard_swish, epilogue.grid))

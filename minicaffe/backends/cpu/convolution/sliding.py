@@ -126,7 +126,7 @@ class _Group:
                 if not 0 <= (r := number - p * pattern.step) < pattern.run:
                     continue
                 if self.mode == SUM:
-                    for dot in passes_for(self.dtype):
+                    for dot in passes_for(self.dtype, self.dtype):
                         b.store(dot(e, b.load(slot), value, weights[r]), slot)
                 elif self.mode == MAXIMUM:
                     compare = b.icmp_unsigned if self.is_raw else b.fcmp_ordered

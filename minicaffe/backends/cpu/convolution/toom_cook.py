@@ -11,13 +11,15 @@ from numpy.polynomial import polynomial
 
 from minicaffe.backends.cpu.elementwise.finishing import ADD, BIAS, RECTIFY, Finisher
 from minicaffe.backends.cpu.runtime.compiler import cgutils, intrinsic, types
-from minicaffe.backends.cpu.runtime.emitter import INT64, Emitter, emitted, float_element
+from minicaffe.backends.cpu.runtime.emitter import INT64, LANES, Emitter, emitted, float_element
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # and infinity; more would cost too much precision
 LINE = 16  # channels transformed at once, and so the fewest that an image may have
-AHEAD = 2 * LINE  # the processor cannot follow so many streams by itself
+AHEAD = 2  # vectors that are fetched early, since the processor cannot follow so many streams by itself
 INPUT, OUTPUT, OUTPUT_GRAD, WEIGHTS, WEIGHT_GRAD, INPUT_GRAD = range(6)
 TO_IMAGE = (OUTPUT, WEIGHT_GRAD, INPUT_GRAD)  # the last adds to the image, since its tiles overlap
+WHOLE_TILE = 4  # the tile size for bytes, and a kernel of 3
+LARGEST_WHOLE = 2**25 - 1  # of a sum of bytes that those tiles give exactly
 
 
 @functools.cache
@@ -41,19 +43,30 @@ def matrix_for(role: int, m: int, r: int) -> np.ndarray:
     return (b, a, a.T, g, g.T, b.T)[role]
 
 
+def whole_matrix_for(role: int) -> np.ndarray:
+    """Scaled to integers, so that transformed bytes fit in 16 bits. Results come out 576 times too large."""
+    last = np.array([1, 1, 1, 1, 1, 4])  # moved from the weights, where it would not fit
+    scale = {INPUT: 1, WEIGHTS: 24 / last[:, None], OUTPUT: last}[role]
+    return np.asarray(np.rint(matrix_for(role, WHOLE_TILE, 3) * scale), np.int64)
+
+
 def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any]:
     """`matrix` times a column of vectors. Points come in pairs p and -p, so rows share their partial sums."""
+    b, kind = e.builder, values[0].type
+    is_whole = isinstance(kind.element, ir.IntType)
+    add, subtract, multiply = (b.add, b.sub, b.mul) if is_whole else (b.fadd, b.fsub, b.fmul)
 
     def combine(terms: list[tuple[float, Any]]) -> Any:
         terms = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
         total = None
         for factor, value in terms:
-            constant = ir.Constant(value.type, [float(factor)] * LINE)
-            total = (
-                e.builder.fmul(constant, value)
-                if total is None
-                else e.math("fmuladd", constant, value, total)
-            )
+            constant = kind([(int if is_whole else float)(factor)] * kind.count)
+            if total is None:
+                total = multiply(constant, value)
+            elif is_whole:
+                total = add(total, multiply(constant, value))
+            else:
+                total = e.math("fmuladd", constant, value, total)
         return total
 
     results: list[Any] = []
@@ -67,7 +80,7 @@ def _emit_product(e: Emitter, matrix: np.ndarray, values: list[Any]) -> list[Any
         if even is None or odd is None:
             results.append(combine(terms))
         else:
-            results += [e.builder.fadd(even, odd), e.builder.fsub(*(even, odd)[:: mirrored[0]])]
+            results += [add(even, odd), subtract(*(even, odd)[:: mirrored[0]])]
     return results
 
 
@@ -105,63 +118,92 @@ def side_of(role: int, m: int, r: int) -> int:
     return int(matrix_for(role, m, r).shape[role not in TO_IMAGE])
 
 
+class _Transform:
+    """Emits M t M' for one tile: first along its rows, and then down its columns. See `transform`."""
+
+    def __init__(self, e: Emitter, role: int, m: int, r: int) -> None:
+        self.e, self.role, self.m, self.to_image = e, role, m, role in TO_IMAGE
+        self.image, self.places, self.channels, self.pitch, self.outside = e.parts(3)
+        self.first, self.step, self.tile_step = e.parts(4)
+        self.is_whole = getattr(e.signature.args[4][0].dtype, "signed", False)
+        self.matrix = whole_matrix_for(role) if self.is_whole else matrix_for(role, m, r)
+        element = self.first.type.pointee if self.is_whole else float_element(self.first)
+        self.kind = ir.VectorType(element, LANES if self.is_whole else LINE)
+
+    def emit(self) -> None:
+        b, (rows, columns), lanes = self.e.builder, self.matrix.shape, self.kind.count
+        half_done, last = (
+            cgutils.alloca_once(b, self.kind, size=rows * columns),
+            b.sub(self.channels, INT64(lanes)),
+        )
+
+        def index(i: Any, width: int, j: Any) -> Any:
+            return b.add(b.mul(i, INT64(width)), j)
+
+        with cgutils.for_range_slice(b, INT64(0), self.channels, INT64(lanes)) as (self.lead, _):
+            # The last vector overlaps the one before.
+            self.c = b.select(b.icmp_signed("<", self.lead, last), self.lead, last)
+            with cgutils.for_range(b, INT64(columns)) as loop:
+                line = [self._read(index(loop.index, columns, INT64(j))) for j in range(columns)]
+                for j, value in enumerate(_emit_product(self.e, self.matrix, line)):
+                    b.store(value, b.gep(half_done, [index(INT64(j), columns, loop.index)]))
+            with cgutils.for_range(b, INT64(rows)) as loop:
+                line = [
+                    b.load(b.gep(half_done, [index(loop.index, columns, INT64(i))])) for i in range(columns)
+                ]
+                numbers = [index(INT64(i), rows, loop.index) for i in range(rows)]
+                write = self._finish if self.role == OUTPUT else self._write
+                write(numbers, _emit_product(self.e, self.matrix, line))
+
+    def _address(self, n: Any, in_image: bool) -> Any:
+        """Of pixel or plane `n`. It also fetches a later vector, of this tile or the next."""
+        b, ahead = self.e.builder, INT64(AHEAD * self.kind.count)
+        offset = b.load(b.gep(self.places, [n])) if in_image else b.mul(n, self.step)
+        place = b.gep(self.image if in_image else self.first, [b.add(offset, self.c)])
+        onward = b.sub(b.mul(self.pitch, INT64(self.m)) if in_image else self.tile_step, self.channels)
+        wraps = b.icmp_signed(">=", b.add(self.lead, ahead), self.channels)
+        later = b.gep(place, [b.add(b.select(wraps, onward, INT64(0)), ahead)])
+        self.e.prefetch(later, to_write=in_image == self.to_image)
+        return place
+
+    def _read(self, n: Any) -> Any:
+        stored = self.e.load(self._address(n, not self.to_image), self.kind.count)
+        return self.e.builder.zext(stored, self.kind) if self.is_whole else self.e.widened(stored)
+
+    def _write(self, numbers: list[Any], values: list[Any]) -> None:
+        e, b = self.e, self.e.builder
+        for target, value in zip([self._address(n, self.to_image) for n in numbers], values):
+            if self.role == INPUT_GRAD:
+                old = e.load(target, LINE)
+                value = b.select(e.first_lanes(b.sub(self.lead, self.c), LINE), old, b.fadd(old, value))
+            e.store(target, e.narrowed(value, target.type.pointee))
+
+    def _finish(self, numbers: list[Any], values: list[Any]) -> None:
+        b, pixels = (
+            self.e.builder,
+            [self.e.builder.load(self.e.builder.gep(self.places, [n])) for n in numbers],
+        )
+        finisher = Finisher(self.e, 5, -1 if self.is_whole else BIAS | ADD | RECTIFY)
+        for n in numbers:
+            self._address(n, True)
+        if self.is_whole:  # divide by 9, which is exact modulo 2 ** 32, and then by 64
+            ninth, six = (self.kind([n] * self.kind.count) for n in (pow(9, -1, 2**32), 6))
+            offsets = finisher.start(self.kind, self.c, None)
+            values = [b.add(b.ashr(b.mul(x, ninth), six), offsets) for x in values]
+        inside = [b.select(b.icmp_signed("==", pixel, self.outside), INT64(0), pixel) for pixel in pixels]
+        own, addends = ([b.add(pixel, self.c) for pixel in some] for some in (pixels, inside))
+        finisher.store(self.image, own, values, self.c, None, addends)
+
+
 @intrinsic(prefer_literal=True)
 def transform(_: Any, role: Any, m: Any, r: Any, pixels: Any, planes: Any, finish: Any) -> Any:
     """M t M' for every channel of one tile t, from pixels to planes or back.
 
     pixels: (image, what `locate` wrote, channels, the step to the next pixel, what `locate` took for outside)
     planes: (the first, the step to the next, the step to the next tile's)
-    finish: for OUTPUT, an epilogue that goes no further than the ReLU
+    finish: for OUTPUT, the epilogue, which for floats goes no further than the ReLU
+
+    Planes of signed integers are for an image of bytes, which must have LANES channels or more.
     """
-
-    def emit(e: Emitter, role: int) -> None:
-        b, matrix, to_image = e.builder, matrix_for(role, m.literal_value, r.literal_value), role in TO_IMAGE
-        rows, columns = matrix.shape
-        (image, places, channels, pitch, outside), (first, step, tile_step) = e.parts(3), e.parts(4)
-        half_done = cgutils.alloca_once(b, ir.VectorType(float_element(first), LINE), size=rows * columns)
-
-        def index(i: Any, width: int, j: Any) -> Any:
-            return b.add(b.mul(i, INT64(width)), j)
-
-        with cgutils.for_range_slice(b, INT64(0), channels, INT64(LINE)) as (lead, _):
-            last = b.sub(channels, INT64(LINE))
-            c = b.select(
-                b.icmp_signed("<", lead, last), lead, last
-            )  # the last vector overlaps the one before
-            wraps = b.icmp_signed(">=", b.add(lead, INT64(AHEAD)), channels)
-
-            def address(n: Any, in_image: bool) -> Any:
-                offset = b.load(b.gep(places, [n])) if in_image else b.mul(n, step)
-                place = b.gep(image if in_image else first, [b.add(offset, c)])
-                onward = b.sub(b.mul(pitch, INT64(m.literal_value)) if in_image else tile_step, channels)
-                ahead = b.add(b.select(wraps, onward, INT64(0)), INT64(AHEAD))
-                e.prefetch(b.gep(place, [ahead]), to_write=in_image == to_image)
-                return place
-
-            with cgutils.for_range(b, INT64(columns)) as loop:
-                starts = (address(index(loop.index, columns, INT64(j)), not to_image) for j in range(columns))
-                for j, value in enumerate(
-                    _emit_product(e, matrix, [e.widened(e.load(start, LINE)) for start in starts])
-                ):
-                    b.store(value, b.gep(half_done, [index(INT64(j), columns, loop.index)]))
-            with cgutils.for_range(b, INT64(rows)) as loop:
-                line = [
-                    b.load(b.gep(half_done, [index(loop.index, columns, INT64(i))])) for i in range(columns)
-                ]
-                values = _emit_product(e, matrix, line)
-                numbers = [index(INT64(i), rows, loop.index) for i in range(rows)]
-                targets = [address(n, to_image) for n in numbers]
-                if role == OUTPUT:
-                    pixels = [b.load(b.gep(places, [n])) for n in numbers]
-                    inside = [
-                        b.select(b.icmp_signed("==", pixel, outside), INT64(0), pixel) for pixel in pixels
-                    ]
-                    own, addends = ([b.add(pixel, c) for pixel in some] for some in (pixels, inside))
-                    Finisher(e, 5, BIAS | ADD | RECTIFY).store(image, own, values, c, None, addends)
-                for target, value in zip(targets, values) if role != OUTPUT else ():
-                    if role == INPUT_GRAD:
-                        old = e.load(target, LINE)
-                        value = b.select(e.first_lanes(b.sub(lead, c), LINE), old, b.fadd(old, value))
-                    e.store(target, e.narrowed(value, target.type.pointee))
-
-    return emitted(types.void, (role, m, r, pixels, planes, finish), lambda e: emit(e, role.literal_value))
+    form = role.literal_value, m.literal_value, r.literal_value
+    return emitted(types.void, (role, m, r, pixels, planes, finish), lambda e: _Transform(e, *form).emit())

@@ -7,6 +7,8 @@ Images are channels-last. Weights are groups x r x r x inputs x outputs, in any 
 
 Only F(2 x 2, 3 x 3) may multiply in bfloat16: its error is about twice the direct product's, and that of
 larger tiles ten times or more. Those read and write bfloat16 images, but multiply in float32.
+
+Bytes take F(4 x 4, 3 x 3) in 16-bit integers, which gives exactly the direct product's sums.
 """
 
 from __future__ import annotations
@@ -17,15 +19,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minicaffe import int8
 from minicaffe.backends import thread_count
 from minicaffe.backends.cpu.convolution.toom_cook import (
     INPUT,
     INPUT_GRAD,
+    LARGEST_WHOLE,
     LINE,
     OUTPUT,
     OUTPUT_GRAD,
     WEIGHT_GRAD,
     WEIGHTS,
+    WHOLE_TILE,
+    whole_matrix_for,
 )
 from minicaffe.backends.cpu.convolution.winograd_kernels import (
     MOST_CACHED,
@@ -36,9 +42,9 @@ from minicaffe.backends.cpu.convolution.winograd_kernels import (
     transform_address,
 )
 from minicaffe.backends.cpu.elementwise import finishing
-from minicaffe.backends.cpu.elementwise.finishing import Finish, constant, finish_for
+from minicaffe.backends.cpu.elementwise.finishing import Finish, Scaling, constant, finish_for
 from minicaffe.backends.cpu.elementwise.pointwise import add_up
-from minicaffe.backends.cpu.products.dot import PAIRS
+from minicaffe.backends.cpu.products.dot import PAIRS, QUADS
 from minicaffe.backends.cpu.products.gemm import UNCUT_DEPTH, Matrices, Panels, even, multiply, pack
 from minicaffe.backends.cpu.products.tile import ROWS
 from minicaffe.backends.cpu.products.words import as_words
@@ -54,6 +60,8 @@ SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read ag
 BYTES_PER_TILE = 1 << 16  # of those weights, that one of a thread's tiles makes it worth reading
 CACHED_TILE = 4  # the tile size of weight gradients that are summed in the cache
 MOST_STAGED = 32 << 20  # bytes of transformed tiles that those may keep, so as to have more tasks
+# For weights that are words: the types of transformed tiles, of those tiles' words, and of their products.
+_PLANE_TYPES = {PAIRS: (BFLOAT16, PAIRS, np.dtype(np.float32)), QUADS: (np.dtype(np.int16), PAIRS, QUADS)}
 
 
 class _Tiling(NamedTuple):
@@ -63,10 +71,11 @@ class _Tiling(NamedTuple):
     r: int
     groups: int
     grid: Shape = (1, 1)
+    outside: int = 0  # the value of pixels past the edge
 
     @staticmethod
-    def of(size: Shape, m: int, r: int, groups: int) -> _Tiling:
-        return _Tiling(m, r, groups, (-(-size[0] // m), -(-size[1] // m)))
+    def of(size: Shape, m: int, r: int, groups: int, outside: int = 0) -> _Tiling:
+        return _Tiling(m, r, groups, (-(-size[0] // m), -(-size[1] // m)), outside)
 
     @property
     def planes(self) -> int:
@@ -74,7 +83,7 @@ class _Tiling(NamedTuple):
 
     def geometry(self, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
         """What `locate` needs."""
-        return (*image.shape[1:], pitch_of(image), *pad, *self.grid, int(flip))
+        return (*image.shape[1:], pitch_of(image), *pad, *self.grid, self.outside, int(flip))
 
     def convolve(
         self,
@@ -90,14 +99,15 @@ class _Tiling(NamedTuple):
         count, pads = len(x) * self.grid[0] * self.grid[1], (pad, (0, 0))[:: 1 if roles[0] == INPUT else -1]
         source, target, weights = head(x), head(y), head(u.view)
         x_is, y_is = map(self.geometry, (x, y), pads)
-        kinds = constant(0, 1, stored := _stored(u)), constant(0, 1, float_type(stored))
+        factors, words, sums = _PLANE_TYPES.get(u.view.dtype, (u.view.dtype,) * 3)
+        kinds = tuple(constant(0, 1, dtype) for dtype in (factors, sums, words))
         to_planes = transform_address(roles[0], self.m, self.r, source, kinds[0], x_is)
         to_image = transform_address(roles[1], self.m, self.r, target, kinds[1], y_is, finish)
         steps = (step // u.view.itemsize for step in u.view.strides[:3])
         sizes = (
             to_planes,
             to_image,
-            weights.itemsize // stored.itemsize,
+            words.itemsize // factors.itemsize,
             self.planes,
             count,
             each,
@@ -155,10 +165,6 @@ def _factor_type(x: np.ndarray, m: int, inputs: int, outputs: int) -> np.dtype[A
     return x.dtype if multiplies_in_bfloat16(m, inputs, outputs) else float_type(x.dtype)
 
 
-def _stored(u: Panels) -> np.dtype[Any]:
-    return BFLOAT16 if u.view.dtype == PAIRS else u.view.dtype
-
-
 def _transformed(w: np.ndarray, x: np.ndarray, m: int, flip: bool, cache: Cache | None, name: str) -> Panels:
     """The weights, as they multiply the tiles of `x`."""
     dtype = _factor_type(x, m, *w.shape[-2:])
@@ -173,6 +179,22 @@ def _transformed(w: np.ndarray, x: np.ndarray, m: int, flip: bool, cache: Cache 
         return Panels(u.view(words.dtype).reshape(len(u), groups, -1, depth, LANES).swapaxes(0, 1))
 
     return cached(cache, (name, m, dtype), transform)
+
+
+def is_exact_for(whole: np.ndarray) -> bool:
+    """Whether no image of bytes can overflow the sums. `whole` has each output's signed bytes in a row."""
+    sizes, totals = np.abs(whole).sum(axis=1, dtype=np.int64), whole.sum(axis=1, dtype=np.int64)
+    return bool(((sizes + np.abs(totals)) // 2).max() * int8.LARGEST_BYTE <= LARGEST_WHOLE)
+
+
+def transformed_bytes(w: np.ndarray) -> Panels:
+    """Weights of signed bytes, as they multiply the tiles of an image of bytes. No tape can repeat this."""
+    (groups, _, _, inputs, outputs), g = w.shape, whole_matrix_for(WEIGHTS).astype(np.float32)
+    u = np.empty((groups, len(g) ** 2, inputs, outputs), np.int16)
+    taps = np.ascontiguousarray(w).reshape(groups, -1, inputs * outputs).astype(np.float32)
+    for plane, factors in enumerate(np.kron(g, g)):
+        u[:, plane] = (factors @ taps).reshape(groups, inputs, outputs)
+    return pack(Matrices(as_words(u.view(BFLOAT16), -2).view(QUADS), 2))
 
 
 def _fits_one_kernel(u: Panels) -> bool:
@@ -200,11 +222,34 @@ def forward(
     flip: bool = False,
 ) -> np.ndarray:
     """With `flip` the kernel is turned half round, as the gradient for the input needs."""
-    outputs, u = len(w) * w.shape[-1], _transformed(w, x, m, flip, cache, "flipped" if flip else "forward")
-    x, y = contiguous(x), finishing.result((len(x), *size, outputs), x.dtype, epilogue)
-    finish = finish_for(epilogue, y, outputs, bias)
-    tiling = _Tiling.of(size, m, w.shape[1], len(w))
-    count = len(x) * tiling.grid[0] * tiling.grid[1]
+    u = _transformed(w, x, m, flip, cache, "flipped" if flip else "forward")
+    y = finishing.result((len(x), *size, len(w) * w.shape[-1]), x.dtype, epilogue)
+    return _apply(
+        _Tiling.of(size, m, w.shape[1], len(w)), x, u, y, pad, finish_for(epilogue, y, y.shape[-1], bias)
+    )
+
+
+def forward_in_integers(
+    x: np.ndarray,
+    u: Panels,
+    outputs: int,
+    pad: Shape,
+    size: Shape,
+    bias: np.ndarray | None,
+    epilogue: Epilogue,
+    scaling: Scaling,
+) -> np.ndarray:
+    assert epilogue.input_grid
+    tiling = _Tiling.of(size, WHOLE_TILE, 3, len(u.view), epilogue.input_grid.zero_point)
+    y = finishing.result((len(x), *size, outputs), x.dtype, epilogue)
+    return _apply(tiling, x, u, y, pad, finish_for(epilogue, y, outputs, bias, scaling))
+
+
+def _apply(
+    tiling: _Tiling, x: np.ndarray, u: Panels, y: np.ndarray, pad: Shape, finish: Finish
+) -> np.ndarray:
+    x, outputs, count = contiguous(x), y.shape[-1], len(x) * math.prod(tiling.grid)
+    factors, words, sums = _PLANE_TYPES.get(u.view.dtype, (u.view.dtype,) * 3)
     # Both ways give the same bits, so the thread count may choose between them.
     if _fits_one_kernel(u) and count >= max(2 * ROWS, u.view.nbytes // BYTES_PER_TILE) * thread_count():
         each = even(count, min(MOST_TILES, count // (2 * thread_count())), ROWS)
@@ -212,11 +257,12 @@ def forward(
         tiling.convolve((INPUT, OUTPUT), x, u, y, pad, each, finish)
         return y
     for tiles in tiling.chunks(len(x), x.shape[-1] + outputs):
-        left, products = (
-            tiling.transform(INPUT, x, tiles, pad=pad, dtype=_stored(u)).view(u.view.dtype),
-            tiling.buffer(len(tiles), outputs, w.dtype),
-        )
-        multiply(Matrices(left, 2), u, Matrices(products, 2), has_zeros=False)
+        left = tiling.transform(INPUT, x, tiles, pad=pad, dtype=factors).view(words)
+        products = tiling.buffer(len(tiles), outputs, sums)
+        whole = (
+            finish_for(NOTHING, products, 0) if sums == QUADS else None
+        )  # which keeps each sum in one task
+        multiply(Matrices(left, 2), u, Matrices(products, 2), whole, has_zeros=False)
         tiling.transform(OUTPUT, y, tiles, products, finish=finish)
     return y
 
@@ -253,7 +299,7 @@ def sums_in_cache(inputs: int, outputs: int) -> bool:
 
 
 def _small_weight_grad(x: np.ndarray, dy: np.ndarray, pad: Shape, tiling: _Tiling) -> np.ndarray:
-    m, r, groups, grid = tiling
+    m, r, groups, grid, _ = tiling
     inputs, outputs, count = x.shape[-1] // groups, dy.shape[-1] // groups, len(x) * math.prod(grid)
     runs = -(-count // (4 * MOST_TILES))  # shorter ones would cost too much to add up
     each = -(-count // min(-(-16 // groups), runs + runs % 2 if runs > 1 else 1))

@@ -66,7 +66,7 @@ def stage(queue: int, image: Any, planes: Any, geometry: Any, sizes: Any, finish
     address, first, count, each, tile_step, step = sizes
     blank = workspace(queue, image)
     for c in range(geometry[2]):
-        blank[c] = 0
+        blank[c] = geometry[8]
     for task in claim(queue):
         source = 0, geometry[2], distance(image, blank), first + task * each, min(each, count - task * each)
         call_kernel(
@@ -80,7 +80,7 @@ def convolve(
 ) -> None:
     """All three stages for a few tiles at a time, so that these never leave one core's cache.
 
-    `kinds` are arrays with the types of the transformed tiles and of their products. A word has `terms`.
+    `kinds` are arrays with the types of the transformed tiles, their products, and their words of `terms`.
     """
     to_planes, to_image, terms, planes, count, each, groups, group_step, plane_step, panel_step = sizes
     inputs, outputs = x_is[2], y_is[2]
@@ -88,11 +88,11 @@ def convolve(
     v_step, p_step = planes * inputs // terms + LINE, planes * outputs + LINE
     blank, spare = workspace(queue, x), at(workspace(queue, y), 2 * inputs)
     start = (2 * inputs + outputs) // LINE * LINE + LINE
-    v, products = at(workspace(queue, u), start), at(workspace(queue, kinds[1]), start + each * v_step)
+    v, products = at(workspace(queue, kinds[2]), start), at(workspace(queue, kinds[1]), start + each * v_step)
     to_v = distance(kinds[0], v), inputs, v_step * terms
     v_rows, p_rows, depths = table(TILE_TABLE), table(TILE_TABLE), table(UNCUT_DEPTH)
     for c in range(inputs):
-        blank[c] = 0
+        blank[c] = x_is[8]
     for c in range(depth):
         depths[c] = c
     for task in claim(queue):

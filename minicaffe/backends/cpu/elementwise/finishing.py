@@ -130,8 +130,12 @@ class Finisher:
         """Finish vectors that all start at `channel`, and write the first `count` lanes of each, or all.
 
         Everything is read before anything is written, so places may repeat, and `out` may be the addend.
+        An `out` of 32-bit integers takes the sums as they are.
         """
         e, b, lanes = self.e, self.e.builder, sums[0].type.count
+        if out.type.pointee == INT32:
+            e.store_some([(b.gep(out, [place]), x) for place, x in zip(places, sums)], count)
+            return
         kind = ir.VectorType(self.numbers.type.pointee, lanes)
 
         def each_channel(array: Any) -> Any:

@@ -1,8 +1,13 @@
 """The instruction that a product is summed with, for each type of factor.
 
-Every factor is a word of four bytes or more, so that one kernel serves for all: a float, two bfloat16
-numbers, or four bytes, unsigned on the left and signed on the right. A word's terms follow one another in
-the sum. Sums of bytes are exact on every processor.
+Every factor is a word of four bytes or more, so that one kernel serves for all. A word's terms follow one
+another in the sum. Sums of integers are exact on every processor, modulo 2 ** 32.
+
+    left     right    each word holds
+    float    float    one float
+    PAIRS    PAIRS    two bfloat16 numbers
+    QUADS    QUADS    four bytes, unsigned on the left and signed on the right
+    PAIRS    QUADS    two signed 16-bit integers, on a processor that HAS_SHORT_DOT
 """
 
 from __future__ import annotations
@@ -19,23 +24,32 @@ PAIRS, QUADS = np.dtype(np.uint32), np.dtype(np.int32)
 
 _X86_BITS = 512 if "+avx512bw" in FEATURES else 256 if "+avx2" in FEATURES else 0
 _HAS_VNNI = ("+avx512vnni" if _X86_BITS == 512 else "+avxvnni") in FEATURES
+HAS_SHORT_DOT = _X86_BITS > 0
 # ARM's dot product takes no mixed signs, so the left bytes are lowered by this much, which callers undo.
 BYTE_SHIFT = 128 if "+dotprod" in FEATURES else 0
 
 Dot = Callable[[Emitter, Any, Any, Any], Any]  # the sums, and the left and right vectors of words
 
 
-def passes_for(dtype: np.dtype[Any]) -> list[Dot]:
+def passes_for(left: np.dtype[Any], right: np.dtype[Any]) -> list[Dot]:
     """What must be added to the sums for each pair of words. All of a tile's rows take one pass at a time."""
-    if dtype == PAIRS:
+    if right == PAIRS:
         return [_bfloat16] if HAS_BFLOAT16 else [_half_of(True), _half_of(False)]
-    if dtype == QUADS:
-        return [_vnni] if _HAS_VNNI else [_sdot] if BYTE_SHIFT else [_two_bytes_of(0), _two_bytes_of(8)]
+    if left == PAIRS:
+        return [_vnni("vpdpwssd") if _HAS_VNNI else _shorts]
+    if left == QUADS:
+        return (
+            [_vnni("vpdpbusd")]
+            if _HAS_VNNI
+            else [_sdot]
+            if BYTE_SHIFT
+            else [_two_bytes_of(0), _two_bytes_of(8)]
+        )
     return [lambda e, sums, left, right: e.math("fmuladd", left, right, sums)]
 
 
-def sum_type(dtype: np.dtype[Any]) -> Any:
-    return INT32 if dtype == QUADS else ir.DoubleType() if dtype == np.float64 else ir.FloatType()
+def sum_type(right: np.dtype[Any]) -> Any:
+    return INT32 if right == QUADS else ir.DoubleType() if right == np.float64 else ir.FloatType()
 
 
 def _all(kind: Any, value: int) -> Any:
@@ -63,11 +77,26 @@ def _half_of(is_upper: bool) -> Dot:
     return dot
 
 
-def _vnni(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
-    def dot(total: Any, *factors: Any) -> Any:
-        return e.call(f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}", total.type, total, *factors)
+def _vnni(instruction: str) -> Dot:
+    def dot(e: Emitter, *vectors: Any) -> Any:
+        def once(total: Any, *factors: Any) -> Any:
+            name = f"llvm.x86.avx512.{instruction}.{32 * total.type.count}"
+            return e.call(name, total.type, total, *factors)
 
-    return e.by_register(dot, _X86_BITS // 32, sums, left, right)
+        return e.by_register(once, _X86_BITS // 32, *vectors)
+
+    return dot
+
+
+def _pmaddwd(e: Emitter, x: Any, y: Any) -> Any:
+    """For one register of 16-bit integers: the sum of each two neighbouring products."""
+    name = {32: "avx512.pmaddw.d.512", 16: "avx2.pmadd.wd", 8: "sse2.pmadd.wd"}[x.type.count]
+    return e.call(f"llvm.x86.{name}", ir.VectorType(INT32, x.type.count // 2), x, y)
+
+
+def _shorts(e: Emitter, sums: Any, *factors: Any) -> Any:
+    halves = (e.builder.bitcast(x, ir.VectorType(HALF, 2 * x.type.count)) for x in factors)
+    return e.builder.add(sums, e.by_register(lambda x, y: _pmaddwd(e, x, y), _X86_BITS // 16, *halves))
 
 
 def _sdot(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
@@ -89,8 +118,7 @@ def _two_bytes_of(shift: int) -> Dot:
             x = b.and_(b.lshr(b.bitcast(x, halves), _all(halves, shift)), _all(halves, 255))
             y = b.ashr(b.shl(b.bitcast(y, halves), _all(halves, 8 - shift)), _all(halves, 8))
             if _X86_BITS:
-                name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[kind.count]
-                return e.call(f"llvm.x86.{name}", kind, x, y)
+                return _pmaddwd(e, x, y)
             both = b.bitcast(b.mul(x, y), kind)  # each fits in 16 bits
             return b.add(b.ashr(b.shl(both, _all(kind, 16)), _all(kind, 16)), b.ashr(both, _all(kind, 16)))
 

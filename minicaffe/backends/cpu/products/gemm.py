@@ -15,6 +15,7 @@ from minicaffe.backends import thread_count
 from minicaffe.backends.cpu.elementwise.finishing import Finish, constant, finish_for
 from minicaffe.backends.cpu.elementwise.pointwise import add_up
 from minicaffe.backends.cpu.products import sparse
+from minicaffe.backends.cpu.products.dot import PAIRS, QUADS
 from minicaffe.backends.cpu.products.gemm_kernel import (
     BLOCK_FLOATS,
     BY_COPY,
@@ -119,7 +120,7 @@ def _plan(
     assert c_columns == [(n, 1)] and (length(a_batch), length(b_batch)) == (batch, batch)
     assert length(a_rows) == m and b_size == (k, n) and (not packed or length(b_depth) * LANES >= n)
     pairs = a[2] == BFLOAT16
-    assert a[2] == b[2] and (a[2].kind == "f" or packed != pairs)
+    assert (a[2] == b[2] or (a[2], b[2]) == (PAIRS, QUADS)) and (a[2].kind == "f" or packed != pairs)
     # Walking down a column of a wide matrix would use a few cache sets and one value of each line.
     is_transposed = a[2].kind == "f" and a_rows[-1][1] == 1 and a_rows[-1][0] >= LANES and a_depth[-1][0] > 4
     copies_a = is_transposed and abs(a_depth[-1][1]) * min(n, 1024) >= BLOCK_FLOATS

@@ -30,7 +30,11 @@ def _split(weights: np.ndarray, scale: float, zero_point: int) -> list[np.ndarra
 
 
 def prepared(
-    weights: np.ndarray, grid: Grid, arrange: Callable[[np.ndarray], T], cache: Cache | None
+    weights: np.ndarray,
+    grid: Grid,
+    arrange: Callable[[np.ndarray], T],
+    cache: Cache | None,
+    name: str = "packed",
 ) -> tuple[T, Scaling]:
     """What `arrange` makes of the bytes of weights whose first axis is the outputs, and the scaling.
 
@@ -41,4 +45,4 @@ def prepared(
         whole, offsets, scales = derive(_split, weights, *grid)
         return arrange(whole), (offsets, scales)
 
-    return cached(cache, ("integers", grid), prepare)
+    return cached(cache, (name, grid), prepare)

@@ -17,7 +17,9 @@ from minicaffe.backends.cpu.runtime.emitter import INT32, INT64, LANES, Emitter,
 
 ROWS = 6  # with two registers a row and three for the factors, this fills AVX2's sixteen
 WIDEST = 2 * LANES if LANES == 32 else LANES  # of a tile; AVX-512 has the registers for two panels
+SHORT = 2  # rows of the tiles that take what is left over
 UNROLL = 4
+AHEAD = 1024  # bytes
 RESULT, FINISH = 3, 4  # the arguments of `tiles` and of `sparse.strip` that `Ending` reads
 
 
@@ -62,11 +64,80 @@ class Ending:
                 e.store_some(list(zip(held(), values)), None)
 
 
+class _Column:
+    """Emits the tiles of `lanes` columns, from `column` on. Only the first `count` exist, or all."""
+
+    def __init__(self, e: Emitter, column: Any, lanes: int, count: Any, is_widest: bool) -> None:
+        b, (p, p_rows, self.height, _, adds), (panels, self.pitch, step) = e.builder, e.parts(0), e.parts(2)
+        self.e, self.lanes, self.is_widest = e, lanes, is_widest
+        self.a, self.a_rows, self.depths, self.depth = e.parts(1)
+        self.dtypes = [np.dtype(str(e.signature.args[side][0].dtype)) for side in (1, 2)]
+        self.kind, first = ir.VectorType(sum_type(self.dtypes[1]), lanes), b.udiv(column, INT64(LANES))
+        self.numbers = [b.add(first, INT64(i)) for i in range(max(lanes // LANES, 1))]
+        self.panels = [b.gep(panels, [b.mul(n, step)]) for n in self.numbers]
+        self.ending = Ending(e, (p, p_rows, adds), self.kind, column, count)
+
+    def emit(self) -> None:
+        """Short tiles come first. Few rows meet weights from memory, which those then fetch for the rest."""
+        b, first = self.e.builder, INT64(0)
+        if self.is_widest and self.dtypes[1].kind != "f":
+            first = b.and_(b.add(b.urem(self.height, INT64(ROWS)), INT64(SHORT - 1)), INT64(-SHORT))
+            first = b.select(b.icmp_signed("==", first, INT64(ROWS)), INT64(0), first)
+            with cgutils.for_range_slice(b, INT64(0), first, INT64(SHORT)) as (top, _):
+                self._tile(top, SHORT, None)
+        with cgutils.for_range_slice(b, first, self.height, INT64(ROWS)) as (top, done):
+            self._tile(top, ROWS, done)
+
+    def _step(self, k: Any, starts: list[Any], sums: list[Any]) -> None:
+        e, b = self.e, self.e.builder
+        offset, rows = (
+            b.load(b.gep(self.depths, [k])),
+            [b.gep(x, [b.mul(k, self.pitch)]) for x in self.panels],
+        )
+        for row in rows if len(starts) == SHORT else ():
+            for line in range(AHEAD, AHEAD + 4 * LANES, 64):
+                e.prefetch(b.gep(row, [INT64(line // 4)]))
+        vector = e.joined([e.load(row, min(self.lanes, LANES)) for row in rows])
+        for dot in passes_for(*self.dtypes):
+            for start, slot in zip(starts, sums):
+                factor = e.splat(b.load(b.gep(start, [offset])), self.lanes)
+                b.store(dot(e, b.load(slot), factor, vector), slot)
+
+    def _fetch_coming(self, turn: Any) -> None:
+        b, runs = self.e.builder, self.e.parts(5)
+        for start, stride, onward in zip(runs[::3], runs[1::3], runs[2::3]):
+            for n in self.numbers:
+                self.e.prefetch(b.gep(start, [b.add(b.mul(n, onward), b.mul(turn, stride))]))
+
+    def _tile(self, top: Any, height: int, done: Any) -> None:
+        """`done` counts the whole tiles before a whole one."""
+        e, b, ending, lanes = self.e, self.e.builder, self.ending, self.lanes
+        rows, turns = [b.add(top, INT64(r)) for r in range(height)], b.udiv(self.depth, INT64(UNROLL))
+        starts = [b.gep(self.a, [b.load(b.gep(self.a_rows, [row]))]) for row in rows]
+        sums = [cgutils.alloca_once_value(b, ending.first) for _ in rows]
+        # Six sums alone would wait for one another, so a narrow tile sums its odd terms apart.
+        odd = [cgutils.alloca_once_value(b, self.kind(None)) for _ in rows] if lanes < LANES else sums
+        for row in rows if lanes * e.size_of(ending.out) > 64 else ():
+            target = b.gep(ending.out, [b.load(b.gep(ending.out_rows, [row]))])
+            for line in range(0, lanes, 64 // e.size_of(target)):
+                e.prefetch(b.gep(target, [INT64(line)]), to_write=True)
+        with cgutils.for_range(b, turns) as loop:
+            if self.is_widest and done is not None:
+                self._fetch_coming(b.add(b.mul(done, turns), loop.index))
+            for i in range(UNROLL):
+                self._step(b.add(b.mul(loop.index, INT64(UNROLL)), INT64(i)), starts, odd if i % 2 else sums)
+        with cgutils.for_range_slice(b, b.mul(turns, INT64(UNROLL)), self.depth, INT64(1)) as (k, _):
+            self._step(k, starts, sums)
+        for slot, other in zip(sums, odd) if odd is not sums else ():
+            b.store(_plus(b, b.load(slot), b.load(other)), slot)
+        ending.emit(sums, rows)
+
+
 @intrinsic
 def tiles(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any, coming: Any) -> Any:
     """The sums over k of a[a_rows[i] + depths[k]] b[k, j], for a block of rows i and columns j.
 
-    The tables of rows go on to a multiple of ROWS, by repeating the last.
+    The tables of rows go on for ROWS more, by repeating the last.
 
     partial: (p, p_rows, height, width, whether to add what p holds)
     left:    (a, a_rows, depths, depth)
@@ -79,61 +150,18 @@ def tiles(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any,
     """
 
     def emit(e: Emitter) -> None:
-        b, dtype = e.builder, np.dtype(str(left[0].dtype))
-        (p, p_rows, height, width, adds), (a, a_rows, depths, depth) = e.parts(0), e.parts(1)
-        (panels, pitch, panel_step), runs, turns = e.parts(2), e.parts(5), b.udiv(depth, INT64(UNROLL))
-        widest = LANES if dtype == np.float64 else WIDEST
-
-        def column_of_tiles(column: Any, lanes: int, count: Any) -> None:
-            kind, first = ir.VectorType(sum_type(dtype), lanes), b.udiv(column, INT64(LANES))
-            numbers = [b.add(first, INT64(i)) for i in range(max(lanes // LANES, 1))]
-            own = [b.gep(panels, [b.mul(n, panel_step)]) for n in numbers]
-            ending = Ending(e, (p, p_rows, adds), kind, column, count)
-            with cgutils.for_range_slice(b, INT64(0), height, INT64(ROWS)) as (top, done):
-                rows = [b.add(top, INT64(r)) for r in range(ROWS)]
-                starts = [b.gep(a, [b.load(b.gep(a_rows, [row]))]) for row in rows]
-                sums = [cgutils.alloca_once_value(b, ending.first) for _ in rows]
-                # Six sums alone would wait for one another, so a narrow tile sums its odd terms apart.
-                odd = [cgutils.alloca_once_value(b, kind(None)) for _ in rows] if lanes < LANES else sums
-
-                def step(k: Any, slots: list[Any]) -> None:
-                    offset = b.load(b.gep(depths, [k]))
-                    vector = e.joined([e.load(b.gep(x, [b.mul(k, pitch)]), min(lanes, LANES)) for x in own])
-                    for dot in passes_for(dtype):
-                        for start, slot in zip(starts, slots):
-                            factor = e.splat(b.load(b.gep(start, [offset])), lanes)
-                            b.store(dot(e, b.load(slot), factor, vector), slot)
-
-                for row in rows if lanes * e.size_of(ending.out) > 64 else ():
-                    target = b.gep(ending.out, [b.load(b.gep(ending.out_rows, [row]))])
-                    for line in range(0, lanes, 64 // e.size_of(target)):
-                        e.prefetch(b.gep(target, [INT64(line)]), to_write=True)
-                with cgutils.for_range(b, turns) as loop:
-                    turn = b.add(b.mul(done, turns), loop.index)
-                    for start, stride, onward in (
-                        zip(runs[::3], runs[1::3], runs[2::3]) if lanes == widest else ()
-                    ):
-                        for n in numbers:
-                            e.prefetch(b.gep(start, [b.add(b.mul(n, onward), b.mul(turn, stride))]))
-                    for i in range(UNROLL):
-                        step(b.add(b.mul(loop.index, INT64(UNROLL)), INT64(i)), odd if i % 2 else sums)
-                with cgutils.for_range_slice(b, b.mul(turns, INT64(UNROLL)), depth, INT64(1)) as (k, _):
-                    step(k, sums)
-                for slot, other in zip(sums, odd) if odd is not sums else ():
-                    b.store(_plus(b, b.load(slot), b.load(other)), slot)
-                ending.emit(sums, rows)
-
-        whole = INT64(0)
+        b, width, whole = e.builder, e.parts(0)[3], INT64(0)
+        widest = LANES if left[0].dtype == types.float64 else WIDEST
         if widest > LANES:
             whole = b.and_(width, INT64(-WIDEST))
             with cgutils.for_range_slice(b, INT64(0), whole, INT64(WIDEST)) as (column, _):
-                column_of_tiles(column, WIDEST, None)
+                _Column(e, column, WIDEST, None, True).emit()
         with cgutils.for_range_slice(b, whole, width, INT64(LANES)) as (column, _):
             rest = b.sub(width, column)
             with b.if_else(b.icmp_signed(">", rest, INT64(LANES // 2))) as (full, half):
                 with full:
-                    column_of_tiles(column, LANES, rest)
+                    _Column(e, column, LANES, rest, widest == LANES).emit()
                 with half:
-                    column_of_tiles(column, LANES // 2, rest)
+                    _Column(e, column, LANES // 2, rest, False).emit()
 
     return emitted(types.void, (partial, left, right, result, finish, coming), emit)
