@@ -30,6 +30,11 @@ def nearest(x: np.ndarray, scale: float, zero_point: int) -> np.ndarray:
     return rounded
 
 
+def either_side(x: np.ndarray, scale: float, zero_point: int) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the most that `x` may fairly be rounded to. They differ only about halfway."""
+    return nearest(x - scale / 100, scale, zero_point), nearest(x + scale / 100, scale, zero_point)
+
+
 def split_weights(xp: Any, w: Any, axis: int) -> tuple[Any, Any]:
     """Whole numbers from -127 to 127, still as floats; and each channel's step, shaped to multiply them."""
     others = tuple(other for other in range(w.ndim) if other != axis)

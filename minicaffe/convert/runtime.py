@@ -24,9 +24,16 @@ def require(command: str, *modules: str) -> None:
 
 
 def run(
-    model: onnx.ModelProto | Path, samples: list[Arrays], external: Arrays | None = None, threads: int = 0
+    model: onnx.ModelProto | Path,
+    samples: list[Arrays],
+    external: Arrays | None = None,
+    threads: int = 0,
+    optimize: bool = True,
 ) -> Iterator[Arrays]:
-    """Every output, for each of `samples`. `external` has the constants that the model only refers to."""
+    """Every output, for each of `samples`. `external` has the constants that the model only refers to.
+
+    Unless it may `optimize`, it runs each operator as it stands, and so no quantized model in integers.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -34,6 +41,8 @@ def run(
     options.enable_cpu_mem_arena = False  # it would keep a second copy of every blob
     options.log_severity_level = 4  # its errors come as exceptions too
     options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, int8 sums saturate
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     held = {name: np.ascontiguousarray(array) for name, array in (external or {}).items()}
     values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, held.values()))
     try:

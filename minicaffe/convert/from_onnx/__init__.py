@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +16,11 @@ from minicaffe.backends.ops import Shape
 from minicaffe.convert import comparing, runtime
 from minicaffe.convert.comparing import Arrays
 from minicaffe.convert.draft import Converted
+from minicaffe.convert.from_onnx import metadata, quantized
+from minicaffe.convert.from_onnx.call import Tensor
 from minicaffe.convert.from_onnx.walk import Walk
 from minicaffe.convert.stock import to_stock
+from minicaffe.data.preprocessing import Preprocessing
 from minicaffe.errors import CaffeError, printable, quoted, shape_text
 from minicaffe.formats.paths import reporting
 from minicaffe.net import Net
@@ -29,6 +31,7 @@ class Imported(NamedTuple):
     shapes: dict[str, Shape]
     error: float | None  # relative, against ONNX Runtime
     any_batch: bool | None  # whether the net takes other batch sizes; None if that was not tried
+    steps: Preprocessing | None  # as the model's metadata has them
 
 
 def import_onnx(
@@ -41,29 +44,37 @@ def import_onnx(
 ) -> Imported:
     """`shapes` pairs inputs' names with their shapes. Empty names stand for the other inputs, in order."""
     model = _read(path)
+    is_edited = metadata.remove_built_in_preprocessing(model) or bool(outputs)
     sizes = _input_shapes(model, list(shapes))
+    items = [shape[1:] for shape in sizes.values()]
+    steps = metadata.preprocessing(model, items[0], with_classes=not outputs) if items else None
     if outputs:
         del model.graph.output[:]
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
 
-    def convert(follow_batch: bool) -> Converted:
-        converted = Walk(model, sizes, follow_batch).convert(name)
-        return to_stock(converted, follow_batch) if stock else converted
+    def convert(follow_batch: bool) -> tuple[Converted, dict[str, Tensor]]:
+        walk = Walk(model, sizes, follow_batch)
+        converted = walk.convert(name)
+        return to_stock(converted, follow_batch) if stock else converted, walk.scope.roundings
 
-    converted = convert(follow_batch=True)
+    converted, roundings = convert(follow_batch=True)
     if not check:
-        return Imported(converted, sizes, None, None)
-    net = converted.load()
+        return Imported(converted, sizes, None, None, steps)
+    net = quantized.without_roundings(converted).load()  # ties could pass for a mixing of the items
     inputs = comparing.sample(net.graph, sizes)
     types = {x.name: helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in model.graph.input}
     inputs = {k: (x if types[k].kind == "f" else np.abs(x)).astype(types[k]) for k, x in inputs.items()}
     found = comparing.forward(net, inputs, converted.outputs)
     if not (any_batch := _takes_any_batch(net, inputs, found)):
-        converted = convert(follow_batch=False)  # which refuses other batches, and does not mix their items
+        converted, roundings = convert(follow_batch=False)  # which refuses other batches
+    if roundings:
+        levels = quantized.runtime_levels(model, roundings, inputs)
+        found = quantized.forward_with_ties(converted.load(), inputs, converted.outputs, levels)
+    elif not any_batch:
         found = comparing.forward(converted.load(), inputs, converted.outputs)
 
     def source(given: Arrays) -> Arrays:
-        results = next(runtime.run(model if outputs else path, [given]))
+        results = next(runtime.run(model if is_edited else path, [given], optimize=not roundings))
         return {
             blob: results[x.name].astype(np.float32) for blob, x in zip(converted.outputs, model.graph.output)
         }
@@ -72,7 +83,7 @@ def import_onnx(
     error = comparing.compare(
         found, source, inputs, "ONNX Runtime's", 1e-2 if is_half else comparing.TOLERANCE
     )
-    return Imported(converted, sizes, error, any_batch)
+    return Imported(converted, sizes, error, any_batch, steps)
 
 
 def _read(path: Path) -> onnx.ModelProto:
@@ -93,7 +104,7 @@ def _read(path: Path) -> onnx.ModelProto:
 
 def _input_shapes(model: onnx.ModelProto, given: list[tuple[str, Shape]]) -> dict[str, Shape]:
     stored = {tensor.name for tensor in model.graph.initializer}
-    noted = json.loads(next((x.value for x in model.metadata_props if x.key == "input_shapes"), "{}"))
+    noted = metadata.input_shapes(model)
     shapes = {}
     for entry in (entry for entry in model.graph.input if entry.name not in stored):
         dims = entry.type.tensor_type.shape.dim

@@ -66,6 +66,11 @@ class Scope:
     makers: dict[str, str] = field(default_factory=dict)  # the operator of each name
     permuted: dict[tuple[Value, Shape], Value] = field(default_factory=dict)
     padded: dict[Value, tuple[Value, Widths]] = field(default_factory=dict)  # with zeros, and from what
+    dequantizers: Counter[str] = field(
+        default_factory=Counter
+    )  # those of `readers` that are DequantizeLinear
+    roundings: dict[str, Tensor] = field(default_factory=dict)  # the Quantize layer of each QuantizeLinear
+    grids: dict[str, tuple[float, int]] = field(default_factory=dict)  # of integers that are held dequantized
 
     def evaluate(self, node: onnx.NodeProto, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         """What ONNX Runtime makes of one node."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from minicaffe import int8
 from minicaffe.convert import windows
 from minicaffe.convert.builder import RANDOM, Learned
 from minicaffe.convert.draft import Value
@@ -40,6 +41,19 @@ def _sliding_pads(
     return _pads(call, [max((math.ceil(n / s) - 1) * s + k - n, 0) for n, k, s in axes])
 
 
+def _in_int8(x: Value, weights: Learned, settings: dict[str, Any]) -> Learned:
+    """Set `int8_weights`, if `x` is quantized and that rounding leaves the weights as they are."""
+    reshaping = x.made_by("Flatten", "Reshape")
+    if not (reshaping.bottoms[0] if reshaping else x).made_by("Quantize"):
+        return weights
+    rounded = int8.round_weights(np, weights.array.astype(np.float32), 0)
+    # A channel whose weights are next to nothing may have a coarser step, so that its bias fits an int32.
+    if np.abs(rounded - weights.array).max() > 1e-6 * np.abs(rounded).max():
+        return weights
+    settings["int8_weights"] = True
+    return weights._replace(array=rounded)
+
+
 def _convolve(call: Call, kind: str, x: Value, pad: Sequence[int], outputs: int, biased: bool) -> Value:
     kernel, group = call.constant(1).shape[2:], call.get("group", 1)
     stride, dilation, _ = _window(call, kernel)
@@ -48,9 +62,10 @@ def _convolve(call: Call, kind: str, x: Value, pad: Sequence[int], outputs: int,
     )
     settings |= {"num_output": outputs, "weight_filler": RANDOM} | ({} if group == 1 else {"group": group})
     settings |= {} if biased else {"bias_term": False}
-    return call.layer(
-        kind, x, blobs=[call.weight(i) for i in range(1, 2 + biased)], convolution_param=settings
-    )
+    weights, *bias = (call.weight(i) for i in range(1, 2 + biased))
+    if kind == "Convolution":
+        weights = _in_int8(x, weights, settings)
+    return call.layer(kind, x, blobs=[weights, *bias], convolution_param=settings)
 
 
 @operator("Conv")
@@ -90,6 +105,7 @@ def _dense(call: Call, x: Tensor, weights: Learned, bias: Learned | None = None)
     """Along the last axis of `x`. The weights are outputs x inputs."""
     settings: dict[str, Any] = {"num_output": len(weights.array), "weight_filler": RANDOM}
     settings |= {} if bias else {"bias_term": False}
+    weights = _in_int8(x.value, weights, settings)
     blobs = [weights, bias] if bias else [weights]
     if len(x.order) == 4 and x.order[3] == 1:  # the channels of an image
         settings["kernel_size"] = [1]

@@ -12,13 +12,16 @@ from onnx import numpy_helper
 from minicaffe.backends.ops import Shape
 from minicaffe.convert.builder import FROZEN
 from minicaffe.convert.draft import Converted, Draft, Step, Value
-from minicaffe.convert.from_onnx import arithmetic, layers, reductions, tensors  # noqa: F401 (they register)
+
+# Importing these registers their operators.
+from minicaffe.convert.from_onnx import arithmetic, layers, quantized, reductions, tensors  # noqa: F401
 from minicaffe.convert.from_onnx.call import OPERATORS, Call, Operand, Scope, Tensor
 from minicaffe.convert.stock import listed
 from minicaffe.errors import CaffeError, printable, quoted
 
 _OWN_DOMAINS = ("", "ai.onnx")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")  # what they give is no constant
+_QUANTIZED = re.compile("[Qq]uantize|QLinear|QGemm|Integer|NBits")  # in the names of operators
 
 
 class Walk:
@@ -49,6 +52,11 @@ class Walk:
                 self._refuse("Erf, outside a GELU", step.spec.name)
         if self.refusals:
             cure = "end the model before them with --outputs, and do their work outside the net"
+            if any(map(_QUANTIZED.search, self.refusals)):
+                cure = (
+                    "quantize the model statically, in the QDQ format with one 8-bit scale for each blob; "
+                    "or import it in floats, and use minicaffe quantize"
+                )
             raise CaffeError(listed("these operators have no Caffe form", self.refusals), help=cure)
         return Converted.of(printable(name), steps, outputs)
 
@@ -57,6 +65,7 @@ class Walk:
         scope.operands |= {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         scope.readers.update(name for node in nodes for name in _reads(node))
         scope.readers.update(output.name for output in graph.output)
+        scope.dequantizers.update(x for n in nodes if n.op_type == "DequantizeLinear" for x in n.input[:1])
         for node in nodes:
             scope.makers |= dict.fromkeys(node.output, node.op_type)
             if missing := [name for name in node.input if name and name not in scope.operands]:

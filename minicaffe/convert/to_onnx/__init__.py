@@ -52,10 +52,9 @@ def export(
             net.blobs[name].reshape(*shape)
         net.reshape()
         notes = preparing.metadata(steps, prepare) if steps else {}
+        notes["input_shapes"] = json.dumps(declared)
         if prepare:
             _put_in_front(exported.model, steps, declared)
-        else:
-            notes["input_shapes"] = json.dumps(declared)
         helper.set_model_props(exported.model, notes)
         if exported.external:
             storing.save_external(exported.model, exported.external, Path(path))

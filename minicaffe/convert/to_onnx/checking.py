@@ -106,7 +106,7 @@ def _rounded(node: Node, bottoms: Arrays, wanted: np.ndarray, found: np.ndarray)
         exact, (scale, zero_point) = wanted, grid_of(node.layer, "onnx_rounding")
     else:
         return wanted
-    below, above = (int8.nearest(exact + side * scale / 100, scale, zero_point) for side in (-1, 1))
+    below, above = int8.either_side(exact, scale, zero_point)
     return found.clip(below, above) if found.shape == exact.shape else below
 
 

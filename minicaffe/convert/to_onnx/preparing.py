@@ -18,9 +18,11 @@ _LUMA = np.array([4899, 9617, 1868], np.float32) / (1 << 14)
 
 def metadata(steps: Preprocessing, built_in: bool) -> dict[str, str]:
     entries = {"classes": json.dumps(steps.classes, ensure_ascii=False)} if steps.classes else {}
-    if steps.trained_on == "numbers":
+    takes_images = steps.trained_on != "numbers"
+    if not takes_images and steps.mean is None and steps.std is None and steps.scale == 1 and not steps.crop:
         return entries
-    fields: dict[str, Any] = {"built_in": built_in, "description": str(steps), "order": steps.order}
+    fields: dict[str, Any] = {"built_in": built_in, "images": takes_images, "order": steps.order}
+    fields["description"] = str(steps) if takes_images else "arrays of numbers"
     fields["size"] = steps.shape[1:] if steps.shape else steps.size
     fields |= {name: getattr(steps, name) for name in ("crop_fraction", "crop", "mean", "std", "scale")}
     return entries | {"preprocessing": json.dumps(fields, default=np.ndarray.tolist)}
