@@ -58,6 +58,8 @@ from minicaffe.backends.ops import Cache, Shape
 CHUNK_BYTES = 6 << 20  # of transformed tiles at a time, to stay in the last-level cache
 SMALL_WEIGHTS = 8 << 20  # bytes, once transformed, that each thread can read again for every few tiles
 BYTES_PER_TILE = 1 << 16  # of those weights, that one of a thread's tiles makes it worth reading
+CACHED_BYTES = 1 << 20  # of an image that is likely to be in the cache
+NARROW_PIXEL = 128  # bytes; with more, a transform's own fetches come early enough
 CACHED_TILE = 4  # the tile size of weight gradients that are summed in the cache
 MOST_STAGED = 32 << 20  # bytes of transformed tiles that those may keep, so as to have more tasks
 # For weights that are words: the types of transformed tiles, of those tiles' words, and of their products.
@@ -82,8 +84,11 @@ class _Tiling(NamedTuple):
         return (self.m + self.r - 1) ** 2
 
     def geometry(self, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
-        """What `locate` needs."""
-        return (*image.shape[1:], pitch_of(image), *pad, *self.grid, self.outside, int(flip))
+        """What the transforms need. The last but one is how much of a large image each tile fetches ahead."""
+        pitch = pitch_of(image)
+        is_fetched = image.nbytes > CACHED_BYTES and self.grid[0] > 1 and pitch * image.itemsize <= NARROW_PIXEL
+        share = is_fetched * -(-self.m * image.shape[2] * pitch // self.grid[1])
+        return (*image.shape[1:], pitch, *pad, *self.grid, self.outside, share, int(flip))
 
     def convolve(
         self,

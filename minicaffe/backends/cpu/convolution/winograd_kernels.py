@@ -18,7 +18,7 @@ from minicaffe.backends.cpu.products.tile import ROWS, tiles
 from minicaffe.backends.cpu.runtime.compiler import kernel
 from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.indirect import call_kernel, own_address
-from minicaffe.backends.cpu.runtime.simd import at, distance, table
+from minicaffe.backends.cpu.runtime.simd import at, distance, prefetch_run, table
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.ops import Shape
 
@@ -43,6 +43,9 @@ def _transformer(role: int, m: int, r: int) -> Any:
         (n, row), column = divmod(first // across, down), first % across
         for t in range(count):
             locate(places, side, (n, row * m - pad_y, column * m - pad_x), geometry, pixels[4])
+            # The next row of tiles will want these rows, which are quickest to fetch in the order of memory.
+            coming = (n * geometry[0] + row * m - pad_y + side) * geometry[1] * geometry[3]
+            prefetch_run(image, coming + column * geometry[9], geometry[9])
             column += 1
             if column == across:
                 n, row, column = (n + 1, 0, 0) if row + 1 == down else (n, row + 1, 0)

@@ -202,6 +202,18 @@ def prefetch(_: Any, memory: Any, index: Any, count: Any) -> Any:
 
 
 @intrinsic
+def prefetch_run(_: Any, memory: Any, index: Any, count: Any) -> Any:
+    """The same, for any number."""
+
+    def emit(e: Emitter) -> None:
+        start = e.pointer(0, e.integer(1))
+        with cgutils.for_range_slice(e.builder, INT64(0), e.integer(2), INT64(64 // e.size_of(start))) as (i, _):
+            e.prefetch(e.builder.gep(start, [i]))
+
+    return emitted(types.void, (memory, index, count), emit)
+
+
+@intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a b + c."""
     vector: Any = _float_vector(a, b, c)
