@@ -15,9 +15,9 @@ from minicaffe.backends.ops import Shape, Window
 # Costs, in the time of one multiply-add in a matrix product.
 PER_VALUE = 11  # that is transformed or copied
 PER_GRADIENT_VALUE = 28  # that is transformed for the weights' gradient, if it goes through memory
-PER_WEIGHT = 16
-PER_CACHED_WEIGHT = 5  # of a layer that has FEW_WEIGHTS
-FEW_WEIGHTS = 1 << 17
+PER_WEIGHT = 24
+PER_CACHED_WEIGHT = 10  # of a layer that has FEW_WEIGHTS
+FEW_WEIGHTS = 1 << 16
 PER_WINOGRAD_CALL = 1e5
 IN_BFLOAT16 = 0.5  # a multiply-add, or a weight
 NARROW = 1.2  # a multiply-add with one register of outputs, which waits for its factors
