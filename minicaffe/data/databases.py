@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import struct
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -21,6 +22,7 @@ from minicaffe.formats.paths import reporting
 from minicaffe.formats.wire import Damaged, Truncated
 
 READ_AHEAD = 1 << 20  # bytes
+KEPT_BYTES = 64 << 20  # a database that is no larger is read only in its first epoch
 MOST_MARKS = 1 << 16  # keys kept for finding a record by its number
 _AGAIN = "copy or make it again"
 
@@ -54,6 +56,8 @@ class Database(ABC):
         self._ahead: list[bytes] = []
         self._next_key = b""  # where reading goes on after `_ahead`
         self._runs: dict[int, list[bytes]] = {}
+        self._kept: dict[bytes, tuple[list[bytes], bytes | None]] = {}  # chunks, by their first key
+        self._room = KEPT_BYTES
 
     @abstractmethod
     def _scanning(self) -> AbstractContextManager[Scan]: ...
@@ -83,13 +87,20 @@ class Database(ABC):
                 self._next_key = self._key(scan, number)
             self._position, self._ahead = position, []
         while len(self._ahead) < count:
-            records, key = self._chunk(self._next_key)
+            records, key = self._kept.get(self._next_key) or self._keep(self._next_key)
             self._ahead += records
             self._next_key = key or b""
         records = self._ahead[:count]
         del self._ahead[:count]
         self._position += count
         return records
+
+    def _keep(self, key: bytes) -> tuple[list[bytes], bytes | None]:
+        chunk = self._kept[key] = self._chunk(key)
+        self._room -= sum(map(sys.getsizeof, chunk[0]))
+        if self._room < 0:
+            self._kept.clear()
+        return chunk
 
     def pick(self, numbers: Sequence[int]) -> list[bytes]:
         """Those records. Small ones are read a run at a time, and the latest runs are kept."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import math
+import operator
 import os
 import struct
 import tempfile
@@ -11,7 +12,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
@@ -78,18 +79,22 @@ class Table:
     def in_place(self, file: Path | IO[bytes], offset: int, order: Any = "C") -> Take:
         """Rows of values that lie in `file` as they would in memory."""
         dtype, shape, size = self.dtype, self.shape, self.nbytes // self.shape[0]
-        if order != "C" or not hasattr(os, "pread"):
-            return lambda rows: np.asarray(np.memmap(file, dtype, "r", offset, shape, order)[rows])
 
-        def take(rows: np.ndarray) -> np.ndarray:
-            with open(file, "rb") if isinstance(file, Path) else nullcontext(file) as opened:
-                parts = [
-                    os.pread(opened.fileno(), (b - a) * size, offset + a * size)
-                    for a, b in _spans(rows, size)
-                ]
-            return np.frombuffer(b"".join(parts), dtype).reshape(len(rows), *shape[1:])
+        def mapped(rows: np.ndarray) -> np.ndarray:
+            return np.asarray(np.memmap(file, dtype, "r", offset, shape, order)[rows])
 
-        return take
+        def read(rows: np.ndarray) -> np.ndarray:
+            """A lasting map would be quicker, but kills the process if its file is cut short."""
+            content = np.empty(len(rows) * size, np.uint8)
+            descriptor = os.open(file, os.O_RDONLY) if isinstance(file, Path) else os.dup(file.fileno())
+            try:
+                _read_spans(descriptor, content.data, offset, size, rows)
+            finally:
+                os.close(descriptor)
+            return content.view(dtype).reshape(len(rows), *shape[1:])
+
+        take = read if order == "C" and hasattr(os, "preadv") else mapped
+        return _while_unchanged(file, take) if isinstance(file, Path) else take
 
     def unpacked(self, pieces: Iterable[bytes], order: Any = "C") -> Take:
         """Rows of values that can only be read from start to end."""
@@ -101,10 +106,44 @@ class Table:
         return self.in_place(file, 0, order)
 
 
-def _spans(rows: np.ndarray, size: int) -> Iterator[tuple[int, int]]:
-    """The start and stop of each stretch of consecutive rows, of `size` bytes, that one read can fetch."""
-    starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (rows % (PIECE // size + 1) == 0))
-    return zip(rows[starts].tolist(), (rows[np.append(starts[1:], len(rows)) - 1] + 1).tolist())
+def _spans(rows: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The first row and the length of each stretch of consecutive rows."""
+    starts = [0, *((rows[1:] - rows[:-1] != 1).nonzero()[0] + 1).tolist()][: len(rows)]
+    return zip(rows[starts].tolist(), map(operator.sub, [*starts[1:], len(rows)], starts))
+
+
+def _read_spans(descriptor: int, target: memoryview, offset: int, size: int, rows: np.ndarray) -> None:
+    """Fill `target` with those rows, of `size` bytes, of an array that starts at `offset` in the file."""
+    done = 0
+    for first, length in _spans(rows):
+        end, shift = done + length * size, offset + first * size - done
+        while done < end:
+            if not (count := os.preadv(descriptor, [target[done:end]], done + shift)):
+                raise EOFError("it ends early")
+            done += count
+
+
+def _while_unchanged(path: Path, take: Take) -> Take:
+    """Rows from a new file would be paired with labels from the old one, or be read from the wrong place."""
+
+    def version() -> tuple[int, int]:
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns
+
+    def checked(rows: np.ndarray) -> np.ndarray:
+        try:
+            return take(rows)
+        finally:
+            if version() != first:
+                raise _changed(path)
+
+    first = version()
+    return checked
+
+
+def _changed(path: Path) -> CaffeError:
+    cure = "give new data another name, or make the net again"
+    return CaffeError(f"{quoted(path)} was changed while it was being read", help=cure)
 
 
 def _pieces(stream: Any, size: int) -> Iterator[bytes]:
@@ -179,7 +218,10 @@ def _npy_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
 
 def _open_member(member: zipfile.ZipInfo, table: Table) -> Take:
     with zipfile.ZipFile(table.path) as archive, archive.open(member) as file:
-        order = "F" if _npy_header(file)[1] else "C"
+        shape, is_fortran, dtype = _npy_header(file)
+        if (shape, dtype) != (table.shape, table.dtype):
+            raise _changed(table.path)
+        order = "F" if is_fortran else "C"
         if table.nbytes <= SMALL or member.compress_type != zipfile.ZIP_STORED:
             return table.unpacked(_pieces(file, table.nbytes), order)
         # The member follows its 30-byte header, which ends with the lengths of a name and an extra field.
@@ -212,16 +254,18 @@ def _open_dataset(table: Table) -> Take:
     def from_chunks(rows: np.ndarray) -> np.ndarray:
         with h5py.File(path, "r") as file:
             dataset = file[name]
-            return np.concatenate([dataset[a:b] for a, b in _spans(rows, row_bytes)])
+            return np.concatenate([dataset[first : first + length] for first, length in _spans(rows)])
 
     with h5py.File(path, "r") as file:
         dataset = file[name]
+        if (dataset.shape, dataset.dtype) != (table.shape, table.dtype):
+            raise _changed(path)
         row_bytes = table.nbytes // len(dataset)
         chunk_rows = dataset.chunks[0] if dataset.chunks else 1
         if table.nbytes > SMALL:
             if (offset := dataset.id.get_offset()) is not None:
                 return table.in_place(Path(dataset.file.filename).absolute(), offset)
             if (chunk_rows - 1) * row_bytes < 1 << 16:  # a row can be read without unpacking many others
-                return from_chunks
+                return _while_unchanged(path, from_chunks)
         step = chunk_rows * max(1, PIECE // (chunk_rows * row_bytes))
         return table.unpacked(dataset[at : at + step].tobytes() for at in range(0, len(dataset), step))

@@ -63,8 +63,12 @@ class HDF5Data(Stored):
     def counts(self) -> np.ndarray:
         return np.array([columns[0].shape[0] for columns in self.files])
 
-    def item_count(self) -> int:
+    @cached_property
+    def _total(self) -> int:
         return int(self.counts.sum())
+
+    def item_count(self) -> int:
+        return self._total
 
     @property
     def has_random_order(self) -> bool:
@@ -84,11 +88,12 @@ class HDF5Data(Stored):
                 self._current = file
             parts.append([column.take(rows) for column in self.files[file]])
             position, left = position + len(rows), left - len(rows)
-        return [np.concatenate(pieces, dtype=np.float32)[self.rank :: self.ranks] for pieces in zip(*parts)]
+        columns = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts))
+        return [column[self.rank :: self.ranks].astype(np.float32, copy=False) for column in columns]
 
     def _rows(self, position: int, most: int) -> tuple[int, np.ndarray]:
         """The file that `position` of the endless sequence falls in, and its rows from there on."""
-        epoch, at = divmod(position, int(self.counts.sum()))
+        epoch, at = divmod(position, self._total)
         count, seed = len(self.files), self.context.seed
         if self._pass is None or self._pass[0] != epoch:
             files = Order(count, self.param.shuffle, seed).take(epoch * count, count)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -60,6 +61,18 @@ def test_a_long_database_is_indexed_by_few_keys(tmp_path, monkeypatch, backend):
     assert len(database) == 20_001 and len(database._index[2]) <= 3000
     assert database.read_on(39_999, 5000) == (records * 3)[39_999:44_999]
     assert sum(database.chunks(), []) == records
+
+
+@pytest.mark.parametrize("count, is_held", [(30, True), (60, False)])
+def test_only_a_small_database_is_held_in_memory(tmp_path, monkeypatch, count, is_held):
+    monkeypatch.setattr(databases, "READ_AHEAD", 7000)
+    monkeypatch.setattr(databases, "KEPT_BYTES", 40_000)
+    records = [b"%1000d" % number for number in range(count)]
+    database = databases.open_database(write_database(tmp_path / "db", records))
+    assert database.read_on(0, 3 * count) == 3 * records
+    (tmp_path / "db" / "data.mdb").unlink()
+    with contextlib.nullcontext() if is_held else pytest.raises(CaffeError):
+        assert database.read_on(3 * count, count) == records
 
 
 def test_training_crops_and_mirrors_are_uniform_and_carry_the_mean_with_them(tmp_path):

@@ -1,5 +1,6 @@
 """ImageData, WindowData, HDF5Data and HDF5Output."""
 
+import os
 from pathlib import Path
 
 import h5py
@@ -147,6 +148,35 @@ def test_hdf5_rows_run_across_files_and_shuffle_in_each_pass(monkeypatch, small,
     assert (np.sort(passes) == np.arange(12)).all() and len(np.unique(passes, axis=0)) == 10
     assert set(passes[:, 0] < 5) == {True, False}
     np.testing.assert_array_equal(batch(source(layer.spec, TRAIN), 16)[1], labels[64:68])
+
+
+@pytest.mark.parametrize("layout", [{}, {"chunks": (2, 1), "compression": "gzip"}], ids=["plain", "chunked"])
+@pytest.mark.parametrize("change", ["cut short", "rewritten"])
+def test_an_hdf5_file_that_changes_while_it_is_streamed_is_an_error(monkeypatch, change, layout):
+    monkeypatch.setattr(tables, "SMALL", 0)
+    layer = hdf5_data(**layout)
+    os.utime("one.h5", (0, 0))  # so that even a coarse clock tells
+    assert batch(layer, 0)[1].tolist() == [0, 1, 2, 3]
+    if change == "cut short":
+        os.truncate("one.h5", 100)
+    else:
+        with h5py.File("one.h5", "w") as file:
+            file["label"], file["data"] = np.zeros(5, np.float32), np.zeros((5, 2))
+    with pytest.raises(CaffeError, match='one.h5" was changed while it was being read'):
+        batch(layer, 1)
+
+
+def test_an_hdf5_file_may_be_rewritten_between_its_turns_if_it_keeps_its_shapes():
+    layer = hdf5_data()
+    assert batch(layer, 2)[1].tolist() == [8, 9, 10, 11]
+    with h5py.File("one.h5", "r+") as file:
+        file["label"][...] = 7
+    assert batch(layer, 3)[1].tolist() == [7] * 4
+    batch(layer, 5)
+    with h5py.File("one.h5", "w") as file:
+        file["data"], file["label"] = np.zeros((10, 1)), np.zeros(10)
+    with pytest.raises(CaffeError, match="was changed"):
+        batch(layer, 6)
 
 
 def test_hdf5_mistakes_are_explained():
