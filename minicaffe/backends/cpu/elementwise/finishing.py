@@ -115,6 +115,14 @@ class Finisher:
         step, array = (SCALE, self.offsets) if kind.element == INT32 else (BIAS, self.bias)
         return self._load_for(step, array, channel, count, kind.count)
 
+    def fetch_addend(self, places: Callable[[], list[Any]], lanes: int) -> None:
+        """Start fetching so many lanes at each of some places, if there is an addend."""
+        e, b = self.e, self.e.builder
+        with b.if_then(self._has(ADD)):
+            for start in [b.gep(self.addend, [place]) for place in places()]:
+                for line in range(0, lanes, 64 // e.size_of(start)):
+                    e.prefetch(b.gep(start, [INT64(line)]))
+
     def _has(self, steps: int) -> Any:
         return cgutils.is_not_null(self.e.builder, self.e.builder.and_(self.steps, INT64(steps)))
 

@@ -195,8 +195,7 @@ def _offset(axes: Any, axis: int, position: int) -> int:
 @inlined
 def _row_offsets(rows: Any, axes: Any, axis: int, first: int, height: int) -> None:
     offsets(rows, axes, axis, first, height)
-    for i in range(height, height + ROWS):  # a tile that hangs over the edge repeats the last row
-        rows[i] = rows[height - 1]
+    count_up(at(rows, height), rows[height - 1], 0, ROWS)  # a tile over the edge repeats the last row
 
 
 @inlined
@@ -294,8 +293,8 @@ def multiplier(may_copy: bool, pairs: bool) -> Any:
             height, width = min(cut.block_m, cut.m - row), min(cut.block_n, cut.n - column)
             _row_offsets(a_rows, axes, A_ROWS, row, height)
             _row_offsets(c_rows, axes, C_ROWS, row, height)
-            for i in range(height + ROWS):  # skipping zeros leaves no sums beyond the last row
-                p_rows[i] = min(i, height - 1) * p_pitch
+            count_up(p_rows, 0, p_pitch, height)
+            count_up(at(p_rows, height), p_rows[height - 1], 0, ROWS)  # skipping zeros leaves no sums there
             if not cut.panel_step:
                 offsets(b_columns, axes, B_COLUMNS, column, width)
             a_matrix, b_matrix = at(a, _offset(axes, A_BATCH, batch)), at(b, _offset(axes, B_BATCH, batch))

@@ -109,6 +109,11 @@ class _Column:
             for n in self.numbers:
                 self.e.prefetch(b.gep(start, [b.add(b.mul(n, onward), b.mul(turn, stride))]))
 
+    def _next_places(self, top: Any) -> list[Any]:
+        b, following = self.e.builder, self.e.builder.add(top, INT64(ROWS))
+        first = b.select(b.icmp_signed("<", following, self.height), following, top)
+        return [b.load(b.gep(self.ending.out_rows, [b.add(first, INT64(r))])) for r in range(ROWS)]
+
     def _tile(self, top: Any, height: int, done: Any) -> None:
         """`done` counts the whole tiles before a whole one."""
         e, b, ending, lanes = self.e, self.e.builder, self.ending, self.lanes
@@ -121,6 +126,8 @@ class _Column:
             target = b.gep(ending.out, [b.load(b.gep(ending.out_rows, [row]))])
             for line in range(0, lanes, 64 // e.size_of(target)):
                 e.prefetch(b.gep(target, [INT64(line)]), to_write=True)
+        if ending.finisher and done is not None:
+            ending.finisher.fetch_addend(lambda: self._next_places(top), lanes)
         with cgutils.for_range(b, turns) as loop:
             if self.is_widest and done is not None:
                 self._fetch_coming(b.add(b.mul(done, turns), loop.index))
