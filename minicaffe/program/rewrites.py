@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from minicaffe.backends.ops import Gate, Shape, identity, plus, product, product_plus
 from minicaffe.program.ir import Op, Value
 from minicaffe.program.trace import Rewrite, Tracer
@@ -63,6 +65,19 @@ def fold_scale(t: Tracer, formula: Any, *arrays: Any) -> Found:
     if not all(_spreads_over_channels(operand, x) for operand in operands):
         return None
     return _fold(t, x, formula, [_vector(t, operand) for operand in operands])
+
+
+def scale_as_affine(t: Tracer, formula: Any, *arrays: Any) -> Found:
+    """Any other Scale of a computed image is an affine map, which takes the next ReLU as its epilogue."""
+    x, *operands = arrays
+    if formula not in (product, product_plus) or t.origin.is_backward or type(x) is not Value:
+        return None
+    if len(x.shape) < 3 or x.address or x.params or x.dtype != t.dtype:
+        return None
+    if not all(getattr(v, "params", None) and _spreads_over_channels(v, x) for v in operands):
+        return None
+    scale, *shift = (_vector(t, operand) for operand in operands)
+    return list(t.add_op("affine", x, scale, *(shift or [np.full(scale.shape, -0.0, t.dtype)]), None))
 
 
 def _fold(t: Tracer, y: Any, formula: Any, vectors: list[Any]) -> Found:
@@ -183,6 +198,6 @@ TRAINING: dict[str, list[Rewrite]] = {
 }
 # Folding pays only if the convolution's own result is not wanted, and a Scale that learns wants it.
 INFERENCE: dict[str, list[Rewrite]] = TRAINING | {
-    "elementwise": [merge_affine, fold_scale],
+    "elementwise": [merge_affine, fold_scale, scale_as_affine],
     "affine": [fold_affine],
 }

@@ -19,6 +19,9 @@ CONVOLUTIONS = {  # images, a group's inputs and outputs, groups, size, kernel, 
     "odd_channels": (3, 37, 41, 1, (8, 9), 3, 1, 1),
     "first_layer": (2, 3, 20, 1, (33, 40), 7, 2, 3),
     "one_channel": (2, 1, 5, 1, (12, 12), 5, 1, 0),
+    "few_outputs": (2, 10, 3, 1, (9, 20), 5, 1, 2),
+    "few_outputs_strided": (2, 3, 4, 1, (11, 80), 3, 2, 1),
+    "few_pointwise_outputs": (1, 35, 2, 1, (7, 32), 1, 1, 0),
     "strided": (2, 16, 40, 1, (11, 12), 3, 2, 1),
     "skipped_pixels": (2, 32, 24, 1, (9, 10), 1, 2, 0),
     "long_sums": (1, 530, 35, 1, (5, 6), 3, 1, 1),
@@ -162,7 +165,9 @@ def test_narrow_matmul(rows, depth, columns, order):
     assert_close(found, (q - 9.0) * 0.5 @ int8.round_weights(np, b, 1), 1e-6)
 
 
-@pytest.mark.parametrize("name", ["many_places", "long_sums", "joined_groups", "depthwise", "winograd"])
+@pytest.mark.parametrize(
+    "name", ["many_places", "long_sums", "joined_groups", "depthwise", "winograd", "few_outputs"]
+)
 def test_an_epilogue_gives_the_bits_of_its_steps(name, monkeypatch):
     monkeypatch.setattr(dispatch, "choose_tile", lambda *_: 4 * (name == "winograd"))
     x, w, addend, bias, window, groups = sample(CONVOLUTIONS.get(name, (2, 20, 24, 1, (30, 27), 3, 1, 1)))

@@ -6,8 +6,8 @@ import pytest
 from naive import assert_close
 
 from minicaffe.backends import rules
+from minicaffe.backends.cpu.convolution import costs, few_outputs, winograd
 from minicaffe.backends.cpu.convolution import dispatch as convolution
-from minicaffe.backends.cpu.convolution import winograd
 from minicaffe.backends.cpu.convolution.padding import padded
 from minicaffe.backends.cpu.elementwise.finishing import finish_for
 from minicaffe.backends.cpu.ops import CpuOps
@@ -86,13 +86,23 @@ def test_convolution_with_fewer_places_than_outputs(seed):
 
 
 @seeds
+def test_convolution_with_few_outputs(seed):
+    rng = np.random.default_rng(seed)
+    outputs, kernel, stride, pad = 1 + seed % 4, draw(rng, 3, 6, 2), draw(rng, 1, 2, 2), draw(rng, 0, 3, 2)
+    window, width = Window(kernel, stride, pad, (1 + seed % 2, 1)), 2 * int(rng.integers(6, 20))
+    size = 12, (width - 1) * stride[1] + kernel[1] - 2 * pad[1] + seed % stride[1]
+    assert few_outputs.pixels_together(window, 11, outputs, window.positions(size), False) > 1
+    check_convolution(rng, 2, 11, outputs, 1, size, window)
+
+
+@seeds
 def test_convolution_in_narrow_groups(seed):
     rng = np.random.default_rng(seed)
     check_convolution(rng, 2, *draw(rng, 1, 5, 2), *draw(rng, 2, 24, 1), *random_window(rng, 1 + seed % 2))
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("r, m", [(r, m) for r, tiles in convolution.TILES.items() for m in tiles])
+@pytest.mark.parametrize("r, m", [(r, m) for r, tiles in costs.TILES.items() for m in tiles])
 def test_winograd(r, m, seed, monkeypatch):
     rng = np.random.default_rng([seed, r, m])
     monkeypatch.setattr(convolution, "choose_tile", lambda *_, **__: m)
@@ -156,6 +166,11 @@ def test_copy_between_memory_orders(seed):
 @pytest.mark.parametrize("dtype", [np.float32, np.uint16, np.uint8])
 @pytest.mark.parametrize("planes", [2, 3, 4])
 def test_a_few_planes_are_interleaved(planes, dtype):
+    for rows, run in (1, 70001), (300, 58), (700, 9), (400, 16):  # as in a channel shuffle
+        source = (
+            np.random.default_rng(run).integers(256, size=(rows, planes, run)).astype(dtype).swapaxes(1, 2)
+        )
+        assert np.array_equal(strided.copied(source), source)
     source = (
         np.random.default_rng(0).integers(256, size=(2, planes, 37, 43)).astype(dtype).transpose(0, 2, 3, 1)
     )

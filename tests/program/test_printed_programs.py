@@ -72,6 +72,16 @@ def test_a_convolution_that_two_layers_read_is_computed_once():
     assert_as_plain(layers)
 
 
+@pytest.mark.parametrize("has_bias", ["true", "false"])
+def test_a_scale_with_nothing_to_fold_into_takes_the_relu(has_bias):
+    scale = (
+        f'scale_param {{ bias_term: {has_bias} filler {{ type: "gaussian" }} bias_filler {{ value: 0.3 }} }}'
+    )
+    layers = f"{CONV} {POOL} s Scale p > s {scale}\n r ReLU s > s"
+    assert each_pass(make(layers)) == ["convolve", "max_pool_values", "affine"]
+    assert_as_plain(layers)
+
+
 def test_a_relu_before_the_batch_norm_prevents_folding():
     layers = f"{CONV} r ReLU c > c\n n BatchNorm c > c\n s Scale c > c {SCALE}"
     assert each_pass(make(layers)) == ["convolve", "affine"]

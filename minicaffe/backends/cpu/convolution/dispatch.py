@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minicaffe.backends.cpu.convolution import direct, windows, winograd
+from minicaffe.backends.cpu.convolution import direct, few_outputs, windows, winograd
 from minicaffe.backends.cpu.convolution.costs import choose_tile, is_square, pays_in_integers
 from minicaffe.backends.cpu.convolution.padding import padded
 from minicaffe.backends.cpu.convolution.repair import MOST_AXES, repair
@@ -160,8 +160,11 @@ def _forward_in_integers(
         taps, scaling = integers.prepared(weights, epilogue.input_grid, arrange, cache)
         return windows.weighted_sum(_repeated(x, copies), taps, window, size, False, bias, epilogue, scaling)
 
+    together = few_outputs.pixels_together(window, weights.shape[1], copies, size, True) if groups == 1 else 1
+
     def packed(whole: np.ndarray) -> Panels:
-        return direct.panels_for(_by_group(*_joined(whole, groups, None)), True)
+        w = _by_group(*_joined(whole, groups, None))
+        return direct.panels_for(few_outputs.widened_weights(w, window, together), True)
 
     def transformed(whole: np.ndarray) -> Panels | None:
         signed = whole.view(np.int8)
@@ -173,8 +176,8 @@ def _forward_in_integers(
         u, scaling = integers.prepared(weights, epilogue.input_grid, transformed, cache, "transformed")
         if u:
             return winograd.forward_in_integers(x, u, len(weights), window.pad, size, bias, epilogue, scaling)
-    panels, scaling = integers.prepared(weights, epilogue.input_grid, packed, cache)
-    return direct.forward(x, panels, len(weights), window, size, bias, epilogue, scaling)
+    panels, scaling = integers.prepared(weights, epilogue.input_grid, packed, cache, ("packed", together))
+    return few_outputs.forward(x, panels, len(weights), window, size, together, bias, epilogue, scaling)
 
 
 def forward(
@@ -202,7 +205,10 @@ def forward(
         x, taps = _repeated(x, outputs), _depthwise_weights(joined, x.dtype == BFLOAT16, cache)
         return channels_first(windows.weighted_sum(x, taps, window, size, False, bias, epilogue))
     m = 0 if exact else _tile(x, size, window, w.shape)
-    needs_repair = bool(m) or count != groups
+    together = (
+        few_outputs.pixels_together(window, inputs, outputs, size, False) if groups == 1 and not m else 1
+    )
+    needs_repair = bool(m) or count != groups or together > 1
     hides_infinity = bool(epilogue.bounds or epilogue.hard_swish or epilogue.grid)
     epilogue, rest = _split(epilogue, needs_repair and hides_infinity)
     if m:
@@ -212,8 +218,12 @@ def forward(
             w = _folded_weights(w, s, cache)
         y = winograd.forward(source, w, pad, size, m, cache, bias, epilogue)
     else:
-        panels = cached(cache, ("direct", x.dtype), lambda: direct.panels_for(w, x.dtype == BFLOAT16))
-        y = direct.forward(x, panels, len(weights), window, size, bias, epilogue)
+
+        def packed() -> Panels:
+            return direct.panels_for(few_outputs.widened_weights(w, window, together), x.dtype == BFLOAT16)
+
+        panels = cached(cache, ("direct", x.dtype, together), packed)
+        y = few_outputs.forward(x, panels, len(weights), window, size, together, bias, epilogue)
     if needs_repair:
         repair(y, x, weights, window, groups, count, m or 1, bias=bias, epilogue=epilogue)
     return finished(channels_first(y), rest)

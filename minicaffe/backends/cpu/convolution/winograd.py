@@ -86,7 +86,9 @@ class _Tiling(NamedTuple):
     def geometry(self, image: np.ndarray, pad: Shape = (0, 0), flip: bool = False) -> Shape:
         """What the transforms need. The last but one is how much of a large image each tile fetches ahead."""
         pitch = pitch_of(image)
-        is_fetched = image.nbytes > CACHED_BYTES and self.grid[0] > 1 and pitch * image.itemsize <= NARROW_PIXEL
+        is_fetched = (
+            image.nbytes > CACHED_BYTES and self.grid[0] > 1 and pitch * image.itemsize <= NARROW_PIXEL
+        )
         share = is_fetched * -(-self.m * image.shape[2] * pitch // self.grid[1])
         return (*image.shape[1:], pitch, *pad, *self.grid, self.outside, share, int(flip))
 

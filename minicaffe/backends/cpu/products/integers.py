@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import numpy as np
@@ -34,7 +34,7 @@ def prepared(
     grid: Grid,
     arrange: Callable[[np.ndarray], T],
     cache: Cache | None,
-    name: str = "packed",
+    name: Hashable = None,
 ) -> tuple[T, Scaling]:
     """What `arrange` makes of the bytes of weights whose first axis is the outputs, and the scaling.
 

@@ -207,7 +207,10 @@ def prefetch_run(_: Any, memory: Any, index: Any, count: Any) -> Any:
 
     def emit(e: Emitter) -> None:
         start = e.pointer(0, e.integer(1))
-        with cgutils.for_range_slice(e.builder, INT64(0), e.integer(2), INT64(64 // e.size_of(start))) as (i, _):
+        with cgutils.for_range_slice(e.builder, INT64(0), e.integer(2), INT64(64 // e.size_of(start))) as (
+            i,
+            _,
+        ):
             e.prefetch(e.builder.gep(start, [i]))
 
     return emitted(types.void, (memory, index, count), emit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -115,22 +116,6 @@ def _transpose(_: Any, to: Any, to_rows: Any, source: Any, columns: Any) -> Any:
     return emitted(types.void, (to, to_rows, source, columns), emit)
 
 
-@intrinsic
-def _interleave(_: Any, to: Any, source: Any, columns: Any, width: Any) -> Any:
-    """to[width i + j] = source[i + columns[j]], for i below 8 and j below one of the FEW_COLUMNS."""
-
-    def emit(e: Emitter) -> None:
-        b = e.builder
-        for count in FEW_COLUMNS:
-            with b.if_then(b.icmp_signed("==", e.integer(3), INT64(count))):
-                runs = [e.load(e.pointer(1, b.load(e.pointer(2, INT64(j % count)))), 8) for j in range(4)]
-                order = [i // count + i % count * 8 for i in range(8 * count)]
-                mask = ir.Constant(ir.VectorType(INT32, len(order)), order)
-                e.store(e.pointer(0), b.shuffle_vector(e.joined(runs[:2]), e.joined(runs[2:]), mask))
-
-    return emitted(types.void, (to, source, columns, width), emit)
-
-
 @subroutine
 def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, columns: Any, width: int) -> None:
     """to[to_rows[i] + j] = source[rows[i] + columns[j]]."""
@@ -141,17 +126,6 @@ def copy_block(to: Any, to_rows: Any, source: Any, rows: Any, height: int, colum
             target_row, source_row = at(to, to_rows[i]), at(source, rows[i])
             for j in range(width):
                 target_row[j] = source_row[columns[j]]
-        return
-    if 2 <= width <= 4 and columns[1] != columns[0] + 1:
-        i = 0
-        while i < height:
-            if i + 8 <= height and _evenly_spaced(at(rows, i), 1) and _evenly_spaced(at(to_rows, i), width):
-                _interleave(at(to, to_rows[i]), at(source, rows[i]), columns, width)
-                i += 8
-            else:
-                for j in range(width):
-                    to[to_rows[i] + j] = source[rows[i] + columns[j]]
-                i += 1
         return
     j = 0
     while j < width:
@@ -196,25 +170,67 @@ def _copy(queue: int, to: Any, source: Any, axes: Any, sizes: Any) -> None:
                 copy_block(at(to, j), to_rows, at(source, 0), rows, some, columns, count)
 
 
-@kernel
-def _copy_runs(queue: int, to: Any, source: Any, axes: Any, sizes: Any) -> None:
-    """Rows that are consecutive on both sides."""
-    height, width, band, span, across = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
-    starts = table(2)
-    starts[0] = starts[1] = 0
-    for task in claim(queue):
-        top, left = task // across * band, task % across * span
-        for i in range(top, min(top + band, height)):
-            for side in range(2 if height > 1 else 0):
-                offsets(at(starts, side), axes, side, i, np.int64(1))
-            move(at(to, starts[0] + left), at(source, starts[1] + left), min(span, width - left))
+@intrinsic(prefer_literal=True)
+def _interleave(_: Any, to: Any, source: Any, count: Any, step: Any, length: Any) -> Any:
+    """to[count i + j] = source[i + step j], for i below `length` and j below the constant `count`."""
+
+    def emit(e: Emitter) -> None:
+        b, n, lanes = e.builder, count.literal_value, LANES // 2
+        order = ir.Constant(
+            ir.VectorType(INT32, 4 * lanes), [i // n % lanes + i % n * lanes for i in range(4 * lanes)]
+        )
+
+        def vectors(i: Any, some: Any) -> None:
+            starts = [e.pointer(1, b.add(i, b.mul(e.integer(3), INT64(j)))) for j in range(n)]
+            runs = [e.load_some(start, some, lanes) for start in starts] * 4
+            mixed = b.shuffle_vector(e.joined(runs[:2]), e.joined(runs[2:4]), order)
+            target = e.pointer(0, b.mul(i, INT64(n)))
+            for j, part in enumerate([part for half in e.halves(mixed) for part in e.halves(half)][:n]):
+                left = None if some is None else b.sub(b.mul(some, INT64(n)), INT64(j * lanes))
+                with (
+                    contextlib.nullcontext()
+                    if left is None
+                    else b.if_then(b.icmp_signed(">", left, INT64(0)))
+                ):
+                    e.store_some([(b.gep(target, [INT64(j * lanes)]), part)], left)
+
+        e.for_vectors(e.integer(4), lanes, vectors)
+
+    return emitted(types.void, (to, source, count, step, length), emit)
 
 
-def _runs_plan(rows: list[tuple[int, int, int]], width: int) -> tuple[Any, ...]:
-    height, span = math.prod(n for _, _, n in rows), min(width, 2 * threads.GRAIN)
-    band, across = threads.rows_to_share(height, span // 2), -(-width // span)
+@functools.cache
+def _run_copier(count: int) -> Any:
+    """The kernel for rows that are consecutive in the target, and `count` interleaved runs in the source."""
+
+    def copy_runs(queue: int, to: Any, source: Any, axes: Any, sizes: Any) -> None:
+        height, width, band, span, across, step = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]
+        to_rows, rows = table(BLOCK), table(BLOCK)
+        for task in claim(queue):
+            top, left = task // across * band, task % across * span
+            for first in range(top, min(top + band, height), BLOCK):
+                some = min(BLOCK, height - first, top + band - first)
+                offsets(to_rows, axes, np.int64(0), first, some)
+                offsets(rows, axes, np.int64(1), first, some)
+                for i in range(some):
+                    target, start = at(to, to_rows[i] + count * left), at(source, rows[i] + left)
+                    _interleave(target, start, count, step, min(span, width - left))
+
+    return kernel(copy_runs)
+
+
+def _runs_plan(
+    rows: list[tuple[int, int, int]], width: int, count: int = 1, step: int = 0
+) -> tuple[Any, ...]:
+    height, span = math.prod(n for _, _, n in rows), min(width, 2 * threads.GRAIN // count)
+    band, across = threads.rows_to_share(height, span * count // 2), -(-width // span)
     axes = encode([merged((n, t) for t, _, n in rows), merged((n, s) for _, s, n in rows)])
-    return _copy_runs, -(-height // band) * across, axes, np.array([height, width, band, span, across])
+    return (
+        _run_copier(count),
+        -(-height // band) * across,
+        axes,
+        np.array([height, width, band, span, across, step]),
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -227,10 +243,16 @@ def _copy_plan(shape: Shape, to: Shape, source: Shape, itemsize: int) -> tuple[A
         run *= rows.pop()[2]
     if run >= BLOCK or not rows:
         return _runs_plan(rows, run)
+    if len(levels) > 1 and levels[-1][0] == 1 and (count := levels[-1][2]) in FEW_COLUMNS:
+        rows, run = levels[:-1], 1
+        while rows and rows[-1][:2] == (count * run, run):
+            run *= rows.pop()[2]
+        if run >= 8:
+            return _runs_plan(rows, run, count, levels[-1][1])
     # Columns are consecutive in the target; rows follow the source, so that both are read in whole lines.
     columns: Axis = []
     while levels and levels[-1][0] == length(columns) and length(columns) < 2 * LANES:
-        if levels[-1][1] == 1 and (length(columns) >= 8 or length(columns) in FEW_COLUMNS):
+        if levels[-1][1] == 1 and length(columns) >= 8:
             break
         _, stride, n = levels.pop()
         columns.insert(0, (n, stride))
