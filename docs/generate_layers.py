@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,13 +38,13 @@ def messages() -> dict[str, str]:
     )
 
 
-def field_rows(name: str, schema: dict[str, str], links: bool = True) -> Iterator[str]:
+def field_rows(name: str, schema: dict[str, str]) -> Iterator[str]:
     yield "| Field | Type | Default | Note |\n|---|---|---|---|"
     for label, kind, field, default, note in _FIELD.findall(schema[name]):
         owner, _, enum = kind.rpartition(".")
         if values := re.search(rf"enum {enum} \{{(.*?)\}}", schema[owner or name], re.DOTALL):
             kind = ", ".join(re.findall(r"(\w+) = \d+", values[1]))
-        elif kind.endswith("Parameter") and (links or kind == "FillerParameter"):
+        elif kind in schema:
             kind = f"[{kind}](#{kind.lower()})"
         if field != "engine":
             yield f"| `{field}` | {'repeated ' * (label == 'repeated')}{kind} | {default} | {note} |"
@@ -67,12 +68,24 @@ def counted(span: tuple[int, int], noun: str) -> str:
     return f"{number} {noun}{'s' * (most != 1)}"
 
 
+def linked_messages(lines: list[str], schema: dict[str, str], layers: set[str]) -> dict[str, list[str]]:
+    """The rows of each message that `lines` link to, or that those rows do."""
+    tables: dict[str, list[str]] = {}
+    while names := set(re.findall(r"\[(\w+)\]\(#", "\n".join(lines))) - layers - tables.keys():
+        tables |= {name: list(field_rows(name, schema)) for name in names}
+        lines = [row for name in names for row in tables[name]]
+    return tables
+
+
 def catalogue() -> str:
     schema = messages()
     groups = {field: kind for _, kind, field, *_ in _FIELD.findall(schema["LayerParameter"])}
     classes = {name: layer_class(name) for name in sorted(layer_type_list(), key=str.lower)}
     classes = {name: cls for name, cls in classes.items() if cls.__module__.startswith("minicaffe.")}
-    parts = [INTRODUCTION, ", ".join(f"[{name}](#{name.lower()})" for name in classes) + "\n"]
+    # Of types that differ only in case, such as LSTM and Lstm, the second needs an anchor of its own.
+    twins = {b for a, b in itertools.pairwise(classes) if a.lower() == b.lower()}
+    links = (f"[{name}](#{name.lower()}{'-fork' * (name in twins)})" for name in classes)
+    parts = [INTRODUCTION, ", ".join(links) + "\n"]
     meanings = {
         name: {cls: ()} | {each.cls: each.forks for each in variants_of(name)}
         for name, cls in classes.items()
@@ -83,6 +96,7 @@ def catalogue() -> str:
             readers.setdefault(group, set()).add(cls)
 
     for name, each in meanings.items():
+        parts += [f'<a id="{name.lower()}-fork"></a>\n'] * (name in twins)
         parts.append(f"## {name}\n")
         for cls, forks in each.items():
             facts = [
@@ -99,8 +113,8 @@ def catalogue() -> str:
                     parts += [f"`{group}`:\n", *field_rows(groups[group], schema), ""]
 
     parts.append("## Shared messages\n")
-    for name in sorted(set(re.findall(r"\[(\w+Parameter)\]", "\n".join(parts)))):
-        parts += [f"### {name}\n", *field_rows(name, schema, links=False), ""]
+    for name, rows in sorted(linked_messages(parts, schema, set(classes)).items()):
+        parts += [f"### {name}\n", *rows, ""]
 
     parts.append("## Types and fields that are lacking\n\nA [plug-in](extending.md#plug-ins) can add them.\n")
     parts.append("| Fork | Lacking |\n|---|---|")

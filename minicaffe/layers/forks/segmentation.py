@@ -120,8 +120,8 @@ class EltwiseAccuracy(Accuracy):
 class Unpooling(Upsample):
     """Undoes MAX Pooling as Upsample does, given the values and the mask. From DeconvNet.
 
-    The top's side is `unpool_size`, or else the larger of (n - 1) `stride` + kernel - 2 `pad` and n `stride`
-    - `pad` + 1.
+    The top's side is `unpool_size`, or else the larger of (n - 1) `stride` + kernel - 2 `pad` and
+    n `stride` - `pad` + 1.
     """
 
     bottom_count = (2, 2)
