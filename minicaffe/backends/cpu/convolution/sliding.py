@@ -48,7 +48,7 @@ class _Group:
         self.e, self.mode, self.pattern, self.lanes, self.rows = e, mode, pattern, lanes, rows
         b, (self.x, self.y, self.weights, blank, self.listed, self.cursors) = e.builder, e.parts(1)
         x_image, y_image, down, across, self.repeats, self.channels, *steps = e.parts(2)
-        self.tap_step, self.x_step, self.y_step, self.x_share = steps
+        self.tap_step, self.x_step, self.y_step, *self.shares = steps
         self.dtype = np.dtype(str(e.signature.args[1][2].dtype))  # of the weights
         self.terms = 1 if self.dtype.kind == "f" else 4 // e.size_of(self.x)  # in a word
         self.is_raw = mode == MAXIMUM and self.x.type.pointee == BYTE
@@ -102,11 +102,10 @@ class _Group:
         return e.builder.bitcast(words, ir.VectorType(INT32, lanes))
 
     def _fetch_next_row(self) -> None:
-        """A step's share of it, in the order of memory, which is the quick one."""
+        """A run's share of it, in the order of memory, which is the quick one."""
         e, b = self.e, self.e.builder
-        with b.if_then(cgutils.is_not_null(b, self.x_share)):
-            shares = (self.x, self.x_share), (self.y, INT64(self.lanes * self.pattern.group))
-            for i, (array, share) in enumerate(shares):
+        with b.if_then(cgutils.is_not_null(b, self.shares[0])):
+            for i, (array, share) in enumerate(zip((self.x, self.y), self.shares)):
                 first = self._at(self.cursors, i)
                 with cgutils.for_range_slice(
                     b, first, b.add(first, share), INT64(64 // e.size_of(array))
@@ -153,11 +152,11 @@ class _Group:
         else:
             firsts = [self._read(pointer, count) for pointer in pointers]
         slots = [cgutils.alloca_once_value(b, first) for first in firsts]
-        self._fetch_next_row()
         with cgutils.for_range_slice(b, INT64(0), self.size, INT64(self.rows * self.pattern.entry)) as (
             index,
             _,
         ):
+            self._fetch_next_row()
             self._run(b.gep(self.listed, [index]), slots, c, in_x, count)
         values = [b.load(slot) for slot in reversed(slots)]
         if self.mode == SUM:
@@ -177,7 +176,7 @@ def _slide(_: Any, form: Any, arrays: Any, way: Any, finish: Any) -> Any:
             where to go on fetching x and y). A gradient reads y and adds to weights.
     way:    (where the image starts in x and in y, its row's and its group's entries in the tables of taps,
             the groups, the channels, the step between taps' weights, the steps in x and in y
-            from one group to the next, how much of x to fetch at each step)
+            from one group to the next, how much of x and of y to fetch for each run)
     """
 
     def emit(e: Emitter) -> None:

@@ -19,7 +19,7 @@ from minicaffe.backends.cpu.elementwise.pointwise import add_up, terms_per_part
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import kernel
 from minicaffe.backends.cpu.runtime.emitter import LANES
-from minicaffe.backends.cpu.runtime.simd import at, load, select, splat, store
+from minicaffe.backends.cpu.runtime.simd import at, load, prefetch, prefetch_run, select, splat, store
 from minicaffe.backends.cpu.runtime.strided import head, pitch_of
 from minicaffe.backends.cpu.runtime.tasks import claim
 from minicaffe.backends.epilogue import BFLOAT16, BYTES, NOTHING, Epilogue, float_type
@@ -27,6 +27,7 @@ from minicaffe.backends.ops import Shape, Window
 
 GROUP = 7  # pixels at a time, which divides the usual sides of images
 CACHED_BYTES = 1 << 20  # of an image and its result, beyond which the next row is fetched ahead
+AHEAD = 512  # values of the result that are fetched before they are written
 MISSING = -(1 << 40)  # still negative when any offset is added
 _LOWEST_STORED = {BYTES: 0, BFLOAT16: 0xFF80}
 
@@ -148,9 +149,14 @@ def _slide(
     elif weights is None:
         weights = constant(0, 0, dtype)
     lanes = _lanes(mode, pattern, channels, x.dtype)
-    steps_in_image = y.shape[1] * int(repeats.sum()) * -(-channels // lanes)
-    is_fetched = x.nbytes + y.nbytes > CACHED_BYTES and x.shape[1] < 4 * y.shape[1]
-    steps = -channels if back else channels, *moves, is_fetched * -(-x[0].size // steps_in_image)
+    runs = (
+        int((-(-ys[:, 0, 0] // together)).sum() * (repeats @ xs[:, 0, 0])) * -(-channels // lanes)
+        if x.nbytes + y.nbytes > CACHED_BYTES
+        else 0
+    )
+    is_fetched = runs and x.shape[1] < 4 * y.shape[1]
+    shares = [-(-size // runs) if is_fetched else 0 for size in (x[0].size, y.shape[1] * y_line)]
+    steps = -channels if back else channels, *moves, *shares
     sizes = (rows, each, x[0].size, y.shape[1] * y_line, room, line, channels, *steps)
     reach = int(repeats.max()) * moves[0] + channels
     arrays = head(x), head(y), head(weights), constant(outside, 1 << reach.bit_length(), x.dtype)
@@ -193,39 +199,43 @@ def maxima(x: np.ndarray, window: Window, size: Shape, into: tuple[np.ndarray, i
     return y
 
 
-@kernel
-def _max_pool(queue: int, x: Any, y: Any, winners: Any, back: bool, ys: Any, xs: Any, sizes: Any) -> None:
-    """Forward writes the `winners`. With `back` it reads them, and `x` and `y` are diffs: top and bottom."""
-    rows, each, height, width, out_height, out_width, channels, kernel_width = sizes
-    for task in claim(queue):
-        for row in range(task * each, min(rows, (task + 1) * each)):
-            n, down = row // out_height, at(ys, row % out_height * ys.shape[1] * 2)
-            for column in range(out_width):
-                across = at(xs, column * xs.shape[1] * 2)
-                out = ((n * out_height + down[1]) * out_width + across[1]) * channels
-                for lead in range(0, channels, LANES):
-                    c = max(
-                        min(lead, channels - LANES), 0
-                    )  # a whole vector that overlaps is quicker than a part
-                    lanes = channels - c
-                    result, winner = splat(x, 0.0 if back else LOWEST), splat(x, -1)
-                    for i in range(1, down[0] + 1):
-                        for j in range(1, across[0] + 1):
-                            place = (
-                                (n * height + down[2 * i + 1]) * width + across[2 * j + 1]
-                            ) * channels + c
-                            value, tap = (
-                                load(x, place, lanes),
-                                splat(x, down[2 * i] * kernel_width + across[2 * j]),
-                            )
-                            if back:
-                                result += select(load(winners, place, lanes) == tap, value, 0)
-                            else:
-                                winner = select(value > result, tap, winner)
-                                result = select(value > result, value, result)
-                    store(y, out + c, lanes, result)
-                    if not back:
-                        store(winners, out + c, lanes, winner)
+@functools.cache
+def _max_pooler(back: bool) -> Any:
+    def max_pool(queue: int, x: Any, y: Any, winners: Any, ys: Any, xs: Any, sizes: Any) -> None:
+        """Forward writes the `winners`. With `back` it reads them, and `x` and `y` are diffs: top and bottom."""
+        rows, each, x_size, y_size, line, channels, share = sizes
+        for task in claim(queue):
+            for row in range(task * each, min(rows, (task + 1) * each)):
+                image, down = row // len(ys), at(ys, row % len(ys) * ys.shape[1] * 2)
+                coming = np.int64(0)  # what the next row will read
+                for i in range(down[0]):
+                    coming = max(coming, image * x_size + down[2 * i + 3] + line)
+                for column in range(len(xs)):
+                    across = at(xs, column * xs.shape[1] * 2)
+                    out = image * y_size + down[1] + across[1]
+                    for lead in range(0, channels, LANES):
+                        # A whole vector that overlaps the last is quicker than a part.
+                        c = max(min(lead, channels - LANES), 0)
+                        result, winner, lanes = splat(x, 0.0 if back else LOWEST), splat(x, -1), channels - c
+                        if share:
+                            prefetch_run(x, coming, share)
+                            prefetch(y, out + c + AHEAD, LANES)
+                            prefetch(winners, coming if back else out + c + AHEAD, LANES)
+                            coming += share
+                        for i in range(1, down[0] + 1):
+                            for j in range(1, across[0] + 1):
+                                place = image * x_size + down[2 * i + 1] + across[2 * j + 1] + c
+                                value, tap = load(x, place, lanes), splat(x, down[2 * i] + across[2 * j])
+                                if back:
+                                    result += select(load(winners, place, lanes) == tap, value, 0)
+                                else:
+                                    winner = select(value > result, tap, winner)
+                                    result = select(value > result, value, result)
+                        store(y, out + c, lanes, result)
+                        if not back:
+                            store(winners, out + c, lanes, winner)
+
+    return kernel(max_pool)
 
 
 def max_pool(
@@ -236,8 +246,12 @@ def max_pool(
     if winners is None:
         winners = memory.empty(y.shape, x.dtype)
     if y.size:
-        ys, xs = (_taps(axis, back, Pattern()) for axis in _axes(x, y, window))
+        (down, across), channels, line = _axes(x, y, window), x.shape[3], x[0, 0].size
+        ys = _as_offsets(_taps(down, back, Pattern()), (y[0, 0].size, window.kernel[1], line))
+        xs = _as_offsets(_taps(across, back, Pattern()), (channels, 1, channels))
         rows, each = len(y) * size[0], _rows_per_task(y, ys)
-        sizes = (rows, each, *x.shape[1:3], *size, x.shape[3], window.kernel[1])
-        threads.run(_max_pool, -(-rows // each), head(x), head(y), head(winners), back, ys, xs, sizes)
+        new_values = line if back else line * min(window.stride[0], window.kernel[0])  # for each row of y
+        share = (x.nbytes + y.nbytes > CACHED_BYTES) * -(-new_values // (size[1] * -(-channels // LANES)))
+        sizes = (rows, each, x[0].size, y[0].size, line, channels, share)
+        threads.run(_max_pooler(back), -(-rows // each), head(x), head(y), head(winners), ys, xs, sizes)
     return y, winners

@@ -7,6 +7,7 @@ and columns up in tables of offsets, so a transposed matrix or a convolution's p
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,7 @@ from minicaffe.backends.ops import Shape
 UNCUT_DEPTH = 512  # with packed panels, sums this long are never cut into blocks
 COPIED_DEPTH = 256  # nor, where blocks are copied, are sums this long
 TASK_WORK = 1 << 18  # multiplications that are worth a task
+PER_COPIED = 12  # multiplications that take as long as copying one value of a block
 
 
 class Matrices(NamedTuple):
@@ -92,6 +94,37 @@ def even(total: int, most: int, unit: int = 1) -> int:
     """The size of the fewest equal blocks of at most `most`, in whole units."""
     units, most_units = -(-total // unit), max(most // unit, 1)
     return -(-units // -(-units // most_units)) * unit
+
+
+class _Work(NamedTuple):
+    """A product with so few tasks that their sizes decide how long some threads wait for the others."""
+
+    m: int
+    n: int
+    k: int
+    matrices: int
+    copies_a: bool
+    copies_b: bool
+    may_skip: bool
+
+    def level_blocks(self, most_m: int, most_n: int, workers: int) -> tuple[int, int]:
+        def sides(total: int, most: int, unit: int) -> list[int]:
+            counts = range(fewest := -(-total // most), fewest + 2 * workers)
+            return list(dict.fromkeys(min(-(-total // (count * unit)) * unit, most) for count in counts))
+
+        blocks = itertools.product(
+            sides(self.m, most_m, STRIP if self.copies_a else ROWS), sides(self.n, most_n, LANES)
+        )
+        return min(blocks, key=lambda block: self._time(*block, workers))
+
+    def _time(self, height: int, width: int, workers: int) -> float:
+        """In multiplications. A thread may start late, which costs less if tasks are short."""
+        tasks = self.matrices * -(-self.m // height) * -(-self.n // width)
+        skipped = self.may_skip * (height >= sparse.FEWEST_ROWS) * (width - width % sparse.WIDTH) * 0.2
+        copying = (PER_COPIED if self.copies_b else 4) * width + (PER_COPIED if self.copies_a else 2) * height
+        return (-(-tasks // workers) + 0.2) * (
+            self.k * (height * (width - skipped) + copying) + TASK_WORK / 8
+        )
 
 
 class _Plan(NamedTuple):
@@ -141,8 +174,9 @@ def _plan(
         COPIED_DEPTH * terms if copies else min(MOST_DEPTH, max(UNCUT_DEPTH, BLOCK_FLOATS // n)),
         terms,
     )
-    block_n = even(n, min(MOST_COLUMNS, (1 if packed else 2 * terms) * BLOCK_FLOATS // block_k), unit)
-    block_m = even(m, MOST_ROWS if copies else 192, STRIP)
+    most_m = MOST_ROWS if copies else 192
+    most_n = min(MOST_COLUMNS, (1 if packed else 2 * terms) * BLOCK_FLOATS // block_k // LANES * LANES)
+    block_m, block_n = even(m, most_m, STRIP), even(n, most_n, unit)
 
     # Each thread keeps to its own images, or else to its own weights: lines move slowly between cores.
     by_rows = packed and m > n
@@ -163,6 +197,11 @@ def _plan(
             block_m = even(m, block_m // 2 + STRIP - 1, STRIP)
         else:
             break
+    if workers > 1 and tasks() < 8 * workers and batch * m * n * k > 2 * TASK_WORK:
+        work = _Work(
+            m, n, part_k, batch * parts, copies_a or pairs or skips == BY_COPY, not packed, bool(skips)
+        )
+        block_m, block_n = work.level_blocks(most_m, max(most_n, block_n), workers)
     panel_step = b[1][b[3]] // b[2].itemsize if packed else 0
     a_runs = (a_rows == [(m, k)] and block_k == k <= 256) or (a_depth == [(k, m)] and block_m >= m)
     # A few rows are done too soon to fetch the next block meanwhile.
