@@ -202,7 +202,7 @@ def maxima(x: np.ndarray, window: Window, size: Shape, into: tuple[np.ndarray, i
 @functools.cache
 def _max_pooler(back: bool) -> Any:
     def max_pool(queue: int, x: Any, y: Any, winners: Any, ys: Any, xs: Any, sizes: Any) -> None:
-        """Forward writes the `winners`. With `back` it reads them, and `x` and `y` are diffs: top and bottom."""
+        """Forward writes the `winners`. `back` reads them, and `x` and `y` are diffs: top and bottom."""
         rows, each, x_size, y_size, line, channels, share = sizes
         for task in claim(queue):
             for row in range(task * each, min(rows, (task + 1) * each)):
