@@ -190,11 +190,37 @@ def simplify_affine_grad(t: Tracer, dz: Any, x: Any, a: Any, b: Any, c: Any, gat
     return None
 
 
+def gate_before_unpooling(t: Tracer, dz: Any, signs: Any, slope: float) -> Found:
+    """A maximum has its winner's sign, so a ReLU below max pooling can gate the smaller diff."""
+    back = t.made_by("max_pool_grad", dz)
+    pool = back and t.made_by("max_pool", back.args[1])
+    relu = t.made_by("rectify", signs)
+    if not (back and pool and pool.args[0] is signs) or slope or (relu and t.made_by("affine", relu.args[0])):
+        return None  # after an affine map, the gate costs nothing
+    [gated] = t.add_op("rectify_grad", back.args[0], pool.outputs[0], slope)
+    return list(t.add_op("max_pool_grad", gated, *back.args[1:]))
+
+
+def sum_before_unpooling(t: Tracer, dz: Any) -> Found:
+    """Every value that passed such a gate has a winner to go to."""
+    back = t.made_by("max_pool_grad", dz)
+    pool, gate = (
+        (t.made_by("max_pool", back.args[1]), t.made_by("rectify_grad", back.args[0]))
+        if back
+        else (None, None)
+    )
+    if pool and gate and gate.args[1] is pool.outputs[0] and not gate.args[2]:
+        return list(t.add_op("channel_sum", gate.outputs[0]))
+    return None
+
+
 TRAINING: dict[str, list[Rewrite]] = {
     "elementwise": [merge_affine],
     "total": [scale_gradient],
     "affine_grad_sums": [simplify_sums],
     "affine_grad": [simplify_affine_grad],
+    "rectify_grad": [gate_before_unpooling],
+    "channel_sum": [sum_before_unpooling],
 }
 # Folding pays only if the convolution's own result is not wanted, and a Scale that learns wants it.
 INFERENCE: dict[str, list[Rewrite]] = TRAINING | {

@@ -176,6 +176,16 @@ def test_what_depends_only_on_weights_is_prepared_apart_and_again_when_they_chan
     np.testing.assert_array_equal(net.forward()["c"], 2 * before)
 
 
+@pytest.mark.parametrize("slope, size", [(0, 3), (0.1, 6)])
+def test_a_relu_gates_the_diff_before_max_pooling_spreads_it(slope, size):
+    pool = POOL.replace("kernel_size: 2", "kernel_size: 3")
+    layers = f"{CONV} r ReLU c > c relu_param {{ negative_slope: {slope} }}\n {pool} {LOSS}"
+    text = make(layers, TRAIN).program_text()
+    [(gated, shape)] = re.findall(r"^(%\d+) = rectify_grad\(.*: f32(.*)  #", text, re.MULTILINE)
+    assert shape == f"[2,4,{size},{size}]" and f"channel_sum({gated})" in text
+    assert_as_plain(layers, TRAIN)
+
+
 def test_pooling_notes_its_winners_only_for_a_gradient():
     assert each_pass(make(CONV + POOL)) == ["convolve", "max_pool_values"]
     assert {"max_pool", "max_pool_grad"} <= set(each_pass(make(CONV + POOL + LOSS, TRAIN)))

@@ -240,14 +240,14 @@ def input_grad(
     exact: bool = False,
 ) -> np.ndarray:
     joined, count = _joined(weights, groups, cache)
-    w, dy = _by_group(joined, count), pixels(dy)
+    w, dy = _by_group(joined, count), channels_last(dy)
     inputs, outputs = w.shape[-2:]
     if not len(dy):
         return channels_first(finishing.result((0, *size, count * inputs), dy.dtype, epilogue))
     if _is_depthwise(inputs, outputs, window.kernel, count):
         epilogue, rest = _split(epilogue, outputs > 1)
         taps = _depthwise_weights(joined, dy.dtype == BFLOAT16 and max(window.stride) == 1, cache)
-        dx = windows.weighted_sum(dy, taps, window, size, True, None, epilogue)
+        dx = windows.weighted_sum(contiguous(dy), taps, window, size, True, None, epilogue)
         if outputs > 1:
             dx = add_up(contiguous(np.moveaxis(dx.reshape(*dx.shape[:-1], count, outputs), -1, 0)))
         return finished(channels_first(dx), rest)

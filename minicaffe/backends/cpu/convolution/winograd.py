@@ -36,6 +36,7 @@ from minicaffe.backends.cpu.convolution.toom_cook import (
 from minicaffe.backends.cpu.convolution.winograd_kernels import (
     MOST_CACHED,
     MOST_TILES,
+    SUMMED_TILES,
     convolve,
     correlate,
     stage,
@@ -287,7 +288,7 @@ def input_grad(
     B [(G w G') * (A dy A')] B' over the tiles of `dy`, for which a task must have whole images.
 
     Where tiles overlap, there can be no epilogue."""
-    r, w = w.shape[1], w.swapaxes(-1, -2)
+    r, w, dy = w.shape[1], w.swapaxes(-1, -2), contiguous(dy)
     tiling = _Tiling.of(dy.shape[1:3], m, r, len(w))
     tiles = math.prod(tiling.grid)
     if overlaps(dy.shape[:3], size, m):
@@ -325,7 +326,7 @@ def _small_weight_grad(x: np.ndarray, dy: np.ndarray, pad: Shape, tiling: _Tilin
     of_x = transform_address(INPUT, m, r, head(x), head(parts), x_is)
     of_dy = transform_address(OUTPUT_GRAD, m, r, head(dy), head(parts), dy_is)
     sizes = of_x, of_dy, tiling.planes, span, count, each, groups
-    room = (MOST_TILES * tiling.planes + 1) * (inputs + outputs + 2 * LINE)
+    room = (SUMMED_TILES * tiling.planes + 1) * (inputs + outputs + 2 * LINE)
     threads.run(correlate, tasks, head(x), head(dy), head(parts), x_is, dy_is, staged, sizes, room=room)
     du = add_up(parts)[:, :-LINE].reshape(1, groups * inputs, tiling.planes, outputs).swapaxes(1, 2)
     dw = memory.empty((groups * inputs, r, r, outputs), du.dtype)

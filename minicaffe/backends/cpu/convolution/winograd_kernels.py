@@ -24,6 +24,7 @@ from minicaffe.backends.ops import Shape
 
 MOST_TILES = 4 * ROWS  # at a time, in a task that does all three stages
 TILE_TABLE = MOST_TILES + ROWS
+SUMMED_TILES = 64  # at a time, for the weights' gradient
 MOST_CACHED = 128 * LANES  # pairs of an input and an output, whose transformed gradient a core can keep
 INPUT_TABLE = MOST_CACHED // LINE + ROWS
 
@@ -133,19 +134,19 @@ def correlate(queue: int, x: Any, dy: Any, du: Any, x_is: Any, dy_is: Any, stage
     v_step, p_step, du_step = planes * v_plane + LINE, planes * p_plane + LINE, planes * width + LINE
     blank = workspace(queue, x)
     v = at(workspace(queue, du), max(depth, width) // LINE * LINE + LINE)
-    p = at(v, MOST_TILES * v_step)
-    v_rows, du_rows, depths = table(INPUT_TABLE), table(INPUT_TABLE), table(MOST_TILES)
+    p = at(v, SUMMED_TILES * v_step)
+    v_rows, du_rows, depths = table(INPUT_TABLE), table(INPUT_TABLE), table(SUMMED_TILES)
     for c in range(depth + ROWS):
         v_rows[c], du_rows[c] = min(c, depth - 1), min(c, depth - 1) * du_step
     for c in range(max(depth, width)):
         blank[c] = 0
-    for t in range(MOST_TILES):
+    for t in range(SUMMED_TILES):
         depths[t] = t * v_step
     for task in claim(queue):
         part, first_plane = task // spans, task % spans * span
         first, group, sums = part // groups * each, part % groups, at(du, part * depth * du_step)
-        for near in range(first, min(count, first + each), MOST_TILES):
-            some = min(MOST_TILES, min(count, first + each) - near)
+        for near in range(first, min(count, first + each), SUMMED_TILES):
+            some = min(SUMMED_TILES, min(count, first + each) - near)
             if spans == 1:
                 source = group * depth, depth, distance(x, blank), near, some
                 call_kernel(of_x, (x, du, x_is, source, (distance(du, v), depth, v_step), ()))
