@@ -27,7 +27,7 @@ class Epilogue(NamedTuple):
     addend_grid: Grid | None = None
     slope: Slope = None
     bounds: tuple[float, float] | None = None
-    hard_swish: bool = False
+    hard_swish: tuple[float, float, float, float] | None = None  # clip(a x + b, 0, c) d x
     dtype: np.dtype[Any] | None = None  # if narrower than the back end's
     grid: Grid | None = None
     into: tuple[Array, int] | None = None  # a wider array that it is part of, and its first channel there

@@ -236,9 +236,16 @@ class Ops(ABC):
 
     @abstractmethod
     def convolve_input_grad(
-        self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, exact: bool = False
+        self,
+        dy: Array,
+        weights: Array,
+        size: Shape,
+        window: Window,
+        groups: int,
+        bias: Array | None = None,
+        exact: bool = False,
     ) -> Array:
-        """The gradient of `convolve` for an `x` of spatial `size`; also, the deconvolution of `dy`."""
+        """The gradient of `convolve` for an `x` of spatial `size`, plus `bias`: a deconvolution of `dy`."""
 
     @abstractmethod
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:

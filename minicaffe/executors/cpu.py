@@ -95,10 +95,10 @@ class CpuExecutor(Executor):
         if self.is_plain:
             return program
         kinds = {op.kind for op in program.ops}
+        if "elementwise" in kinds or "scan" in kinds:  # first, as an activation may be several layers
+            program = passes.fuse_elementwise(program, has_kernel)
         if not kinds.isdisjoint(epilogues.STEPS):
             program = epilogues.fuse_epilogues(program, as_epilogue)
-        if "elementwise" in kinds or "scan" in kinds:
-            program = passes.fuse_elementwise(program, has_kernel)
         if "max_pool" in kinds:
             program = passes.drop_winners(program)
         if "concatenate" in kinds:

@@ -247,8 +247,7 @@ class Deconvolution(Convolution):
 
     def apply(self, run: Run, x: Array, w: Array, window: Window, bias: Array | None) -> Array:
         size = (1,) if window is POINT else self.output_size(x.shape[2:])
-        y = run.ops.convolve_input_grad(x, w, size, window, self.settings.group)
-        return y if bias is None else run.ops.affine(y, run.xp.ones_like(bias), bias)
+        return run.ops.convolve_input_grad(x, w, size, window, self.settings.group, bias)
 
     def input_grad(self, run: Run, x: Array, w: Array, window: Window, dy: Array) -> Array:
         return run.ops.convolve(dy, w, window, self.settings.group)

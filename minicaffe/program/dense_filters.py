@@ -42,9 +42,9 @@ def convolve(t: Tracer, x: Any, weights: Any, window: Window, groups: int, bias:
 
 
 def convolve_input_grad(
-    t: Tracer, dy: Any, weights: Any, size: Shape, window: Window, groups: int, exact: bool
+    t: Tracer, dy: Any, weights: Any, size: Shape, window: Window, groups: int, bias: Any, exact: bool
 ) -> Found:
-    if not _pays(dy.shape, weights.shape, groups, dy, weights):
+    if bias is not None or not _pays(dy.shape, weights.shape, groups, dy, weights):
         return None
     rows = t.matmul(_place_rows(t, dy), _filter_rows(t, weights))
     return [t.patches_grad(rows, (dy.shape[0], weights.shape[1], *size), window).value]

@@ -28,7 +28,7 @@ _READ_PARTS = frozenset({"affine", "affine_grad", "rectify_grad", "cast", "quant
 
 
 def _settings(epilogue: Epilogue) -> dict[str, Any]:
-    return {name: x for name, x in zip(Epilogue._fields, epilogue) if x is not None and x is not False}
+    return {name: x for name, x in zip(Epilogue._fields, epilogue) if x is not None}
 
 
 def _as_step(op: Op, x: Value, activations: Activations) -> dict[str, Any]:

@@ -154,8 +154,8 @@ def _type_text(value: Value) -> str:
 def _steps(epilogue: Epilogue, names: Mapping[Value, str]) -> Iterator[str]:
     words = "dequantize", "add", "dequantized", "rectify", "clip", "hard_swish", None, "quantize", "into"
     for word, setting in zip(words, epilogue, strict=True):
-        if word and setting is not None and setting is not False:
-            yield word if setting is True else f"{word} {_arg_text(setting, names)}"
+        if word and setting is not None:
+            yield f"{word} {_arg_text(setting, names)}"
 
 
 def _shown(args: Sequence[Any]) -> Iterator[Any]:

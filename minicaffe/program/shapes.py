@@ -167,9 +167,16 @@ def _convolve(
 
 @rule
 def _convolve_input_grad(
-    dy: Shaped, weights: Shaped, size: Shape, window: Window, groups: int, exact: bool = False
+    dy: Shaped,
+    weights: Shaped,
+    size: Shape,
+    window: Window,
+    groups: int,
+    bias: Shaped = None,
+    exact: bool = False,
 ) -> list[Shape]:
     shape = (dy.shape[0], weights.shape[1] * groups, *size)
+    require(bias is None or bias.shape == shape[1:2])
     require(_convolved(shape, weights.shape, window, groups) == dy.shape)
     return [shape]
 

@@ -177,7 +177,7 @@ def test_an_epilogue_gives_the_bits_of_its_steps(name, monkeypatch):
     for epilogue, wanted in (
         (Epilogue(addend=addend, slope=slopes), z),
         (Epilogue(addend=addend, slope=slopes, bounds=(-1, 2)), np.clip(z, -1, 2)),
-        (Epilogue(hard_swish=True), swish),
+        (Epilogue(hard_swish=(1 / 6, 0.5, 1, 1)), swish),
     ):
         np.testing.assert_array_equal(ops.convolve(x, w, window, groups, bias, epilogue=epilogue), wanted)
     whole = arranged(np.zeros((len(y), len(w) + 8, *y.shape[2:]), np.float32), True)

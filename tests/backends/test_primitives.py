@@ -10,9 +10,10 @@ from minicaffe.backends.cpu.convolution import costs, few_outputs, winograd
 from minicaffe.backends.cpu.convolution import dispatch as convolution
 from minicaffe.backends.cpu.convolution.padding import padded
 from minicaffe.backends.cpu.elementwise.finishing import finish_for
+from minicaffe.backends.cpu.elementwise.indexing import take_along
 from minicaffe.backends.cpu.ops import CpuOps
 from minicaffe.backends.cpu.products import gemm
-from minicaffe.backends.cpu.runtime import strided
+from minicaffe.backends.cpu.runtime import memory, strided
 from minicaffe.backends.epilogue import Epilogue
 from minicaffe.backends.ops import Gate, Window
 
@@ -47,6 +48,12 @@ def check_convolution(rng, images, inputs, outputs, groups, size, window):
     )
     assert_close(ops.convolve_input_grad(dy, w, size, window, groups, cache=cache), dx, 2e-5)
     assert_close(ops.convolve_weight_grad(x, dy, window, groups), dw, 2e-5)
+    bias = normal(rng, x.shape[1])  # as in Deconvolution
+    dx += bias.reshape(-1, *[1] * len(size))
+    found = ops.convolve_input_grad(
+        dy, w, size, window, groups, bias, epilogue=Epilogue(slope=0.25), cache=cache
+    )
+    assert_close(found, np.maximum(dx, 0.25 * dx), 2e-5)
 
 
 def random_window(rng, rank):
@@ -194,6 +201,20 @@ def test_pooling(seed):
     found = ops.sum_pool(x, window, factors), ops.sum_pool_grad(dy, window, factors, x.shape[2:])
     for one, wanted in zip(found, naive.pooling(x, dy, window, factors)):
         assert_close(one, wanted, 1e-6)
+
+
+@pytest.mark.parametrize("size", [(12, 12), (29, 14)])
+def test_global_pooling_of_a_large_image(size):
+    x, window = normal(np.random.default_rng(0), 2, 37, *size), Window(size, (3, 2), (0, 0), (1, 1))
+    assert_close(ops.sum_pool(x, window, np.full((1, 1), 0.5)), x.sum((2, 3), float, keepdims=True) / 2, 2e-6)
+
+
+@seeds
+def test_taking_along_an_axis(seed):
+    rng = np.random.default_rng(seed)
+    x, index = normal(rng, *draw(rng, 16, 20, 4)), rng.integers(-3, 25, 31)
+    for axis in memory.order_of(x)[:-1]:
+        assert np.array_equal(take_along(x, index, axis), x.take(index, axis, mode="clip"))
 
 
 @seeds

@@ -66,6 +66,10 @@ def test_nan_and_infinity_stay_in_their_receptive_field_and_group(case, monkeypa
                 dispatch.forward(x, w, window, groups, {}, bias, Epilogue(slope=slope)), rectified
             )
         assert_same_specials(dispatch.input_grad(dy, w, size, window, groups, {}), dx)
+        bias = rng.standard_normal(x.shape[1], np.float32)
+        dx += bias.reshape(-1, *[1] * len(size))
+        found = dispatch.input_grad(dy, w, size, window, groups, {}, bias, Epilogue(slope=0.25))
+        assert_same_specials(found, np.maximum(dx, 0) + 0.25 * np.minimum(dx, 0))
 
 
 def test_a_nan_that_comes_in_a_later_pass_is_contained_too():

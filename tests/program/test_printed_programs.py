@@ -127,6 +127,22 @@ def test_a_residual_sum_and_its_activation_go_into_the_store_too(activation):
     assert_as_plain(layers)
 
 
+@pytest.mark.parametrize("factors", ["c,g", "g,c"])
+def test_so_does_hard_swish_that_is_spelt_out_in_layers(factors):
+    gate = (
+        "p Power c > p power_param { shift: 3 }\n r ReLU6 p > p\n g Power p > g power_param { scale: 0.1667 }"
+    )
+    layers = f"{CONV} {gate}\n y Eltwise {factors} > y eltwise_param {{ operation: PROD }}"
+    assert each_pass(make(layers)) == ["convolve"]
+    assert_as_plain(layers)
+
+
+def test_so_do_the_bias_and_the_relu_of_a_deconvolution():
+    layers = f"d Deconvolution x > d {conv(20, 4, 'stride: 2')}\n r ReLU d > d"
+    assert each_pass(make(layers)) == ["convolve_input_grad"]
+    assert_as_plain(layers)
+
+
 def test_the_parts_of_a_concat_are_written_in_place():
     layers = f"""{CONV} d Convolution x > d {conv(5, 3)}
         inner Concat c,d > inner

@@ -35,6 +35,8 @@ from minicaffe.backends.ops import (
 )
 from minicaffe.backends.rules import Update
 
+LARGE_WINDOW = 12  # the side from which global pooling sums each row first, in tasks of its own
+
 
 def _empty_like(x: np.ndarray, shape: Shape, make: Any = memory.empty) -> np.ndarray:
     """A new array that has its channels last if `x` does."""
@@ -249,11 +251,12 @@ class CpuOps(Ops):
         size: Shape,
         window: Window,
         groups: int,
+        bias: Array | None = None,
         exact: bool = False,
         epilogue: Epilogue = NOTHING,
         cache: Cache | None = None,
     ) -> Array:
-        return dispatch.input_grad(dy, weights, size, window, groups, cache, epilogue, exact)
+        return dispatch.input_grad(dy, weights, size, window, groups, cache, bias, epilogue, exact)
 
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
         return dispatch.weight_grad(x, dy, window, groups)
@@ -275,6 +278,15 @@ class CpuOps(Ops):
         return channels_first(windows.max_pool(pixels(dy), window, size, pixels(winners))[0])
 
     def sum_pool(self, x: Array, window: Window, factors: np.ndarray, epilogue: Epilogue = NOTHING) -> Array:
+        (height, width), ones = window.kernel, np.ones((x.shape[2], 1))
+        if (
+            window.kernel == x.shape[2:]
+            and factors.size == 1
+            and not any(window.pad)
+            and min(height, width) >= LARGE_WINDOW
+        ):
+            x = self.sum_pool(x, window._replace(kernel=(1, width), stride=(1, 1)), ones)
+            window = window._replace(kernel=(height, 1))
         common, rest = self._split(factors, window, x.shape[1])
         now = epilogue if rest is None else NOTHING
         y = windows.weighted_sum(pixels(x), common, window, factors.shape, False, None, now)

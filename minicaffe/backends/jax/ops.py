@@ -157,10 +157,17 @@ class JaxOps(Ops):
         return self._finish(y, bias)
 
     def convolve_input_grad(
-        self, dy: Array, weights: Array, size: Shape, window: Window, groups: int, exact: bool = False
+        self,
+        dy: Array,
+        weights: Array,
+        size: Shape,
+        window: Window,
+        groups: int,
+        bias: Array | None = None,
+        exact: bool = False,
     ) -> Array:
         dx = convolution.input_grad(*self._operands(dy, weights), size, window, groups, self._level)
-        return self._finish(dx)
+        return self._finish(dx, bias)
 
     def convolve_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
         return to_float32(convolution.weight_grad(*self._operands(x, dy), window, groups, self._level))

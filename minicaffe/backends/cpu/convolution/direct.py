@@ -112,14 +112,25 @@ def _phases(
     return found
 
 
+def has_gaps(window: Window, size: Shape) -> bool:
+    """Whether some inputs meet no tap of the kernel."""
+    return any(len(_phases(n, k, s, p, d)) < min(s, n) for n, k, s, p, d in zip(size, *window))
+
+
 def input_grad(
-    dy: np.ndarray, w: np.ndarray, window: Window, size: Shape, cache: Cache | None, epilogue: Epilogue
+    dy: np.ndarray,
+    w: np.ndarray,
+    window: Window,
+    size: Shape,
+    cache: Cache | None,
+    bias: np.ndarray | None,
+    epilogue: Epilogue,
 ) -> np.ndarray:
-    """At a stride above 1, the epilogue may only change the type."""
+    """At a stride above 1, the epilogue can have no addend. Where there are gaps, there can be no bias."""
     groups, rank, is_narrow = len(w), len(size), dy.dtype.kind != "f"
     axes = [_phases(*geometry) for geometry in zip(size, *window)]
     dx = finishing.result((len(dy), *size, groups * w.shape[-2]), dy.dtype, epilogue)
-    if any(len(phases) < min(s, n) for phases, s, n in zip(axes, window.stride, size)):
+    if has_gaps(window, size):
         clear(dx)
     if not all(axes):
         return dx
@@ -131,7 +142,7 @@ def input_grad(
     )
     if is_narrow:
         w = cached(cache, "input words", functools.partial(as_words, w, -1))
-    finish = finishing.finish_for(epilogue, dx, dx.shape[-1])
+    finish = finishing.finish_for(epilogue, dx, dx.shape[-1], bias)
     packs = is_narrow or math.prod(window.kernel) > 1 or math.prod(dy.shape[:-1]) > FEW_PLACES
     for phase in itertools.product(*axes):
         inputs, taps, count, kernel, first = zip(*phase)

@@ -137,6 +137,10 @@ def is_direct(x: Shaped, weights: Shaped, window: Window, groups: int) -> bool:
     return not _tile(x, window.positions(x.shape[2:]), window, (groups // n, n * inputs, n * outputs))
 
 
+def _hides_infinity(epilogue: Epilogue) -> bool:
+    return bool(epilogue.bounds or epilogue.hard_swish or epilogue.grid)
+
+
 def _split(epilogue: Epilogue, must_wait: bool) -> tuple[Epilogue, Epilogue]:
     """What the kernel does, and what is left for a pass afterwards."""
     return (NOTHING, epilogue) if must_wait else (epilogue, NOTHING)
@@ -209,8 +213,7 @@ def forward(
         few_outputs.pixels_together(window, inputs, outputs, size, False) if groups == 1 and not m else 1
     )
     needs_repair = bool(m) or count != groups or together > 1
-    hides_infinity = bool(epilogue.bounds or epilogue.hard_swish or epilogue.grid)
-    epilogue, rest = _split(epilogue, needs_repair and hides_infinity)
+    epilogue, rest = _split(epilogue, needs_repair and _hides_infinity(epilogue))
     if m:
         source, pad, s = x, window.pad, window.stride[0]
         if s > 1:
@@ -236,6 +239,7 @@ def input_grad(
     window: Window,
     groups: int,
     cache: Cache | None,
+    bias: np.ndarray | None = None,
     epilogue: Epilogue = NOTHING,
     exact: bool = False,
 ) -> np.ndarray:
@@ -247,33 +251,36 @@ def input_grad(
     if _is_depthwise(inputs, outputs, window.kernel, count):
         epilogue, rest = _split(epilogue, outputs > 1)
         taps = _depthwise_weights(joined, dy.dtype == BFLOAT16 and max(window.stride) == 1, cache)
-        dx = windows.weighted_sum(contiguous(dy), taps, window, size, True, None, epilogue)
+        dx = windows.weighted_sum(
+            contiguous(dy), taps, window, size, True, None if outputs > 1 else bias, epilogue
+        )
         if outputs > 1:
             dx = add_up(contiguous(np.moveaxis(dx.reshape(*dx.shape[:-1], count, outputs), -1, 0)))
-        return finished(channels_first(dx), rest)
+        return finished(channels_first(dx), rest, bias if outputs > 1 else None)
     m, s = 0 if exact else _tile(dy, dy.shape[1:-1], window, w.shape), window.stride[0]
     is_narrow = is_square(window) and count == 1 and inputs < LINE  # too few to fill a vector
     folds = s > 1 and (m > 0 or is_narrow)
     overlaps = bool(m) and winograd.overlaps(dy.shape[:3], size, m)
-    is_cast = epilogue.slope is None and not any((epilogue.bounds, epilogue.hard_swish, epilogue.grid))
+    is_late = folds or overlaps or (bias is not None and direct.has_gaps(window, size))
+    bias, late_bias = (None, bias) if is_late else (bias, None)
     takes_addend = max(window.stride) == 1 or epilogue.addend is None
-    epilogue, rest = _split(epilogue, folds or overlaps or not (is_cast and takes_addend))
+    epilogue, rest = _split(epilogue, is_late or _hides_infinity(epilogue) or not takes_addend)
     if folds:
         w, covered = _folded_weights(w, s, cache), _folded_size(dy.shape[1:-1], window)
         if m:
-            dx = winograd.input_grad(dy, w, (0, 0), covered, m, cache, epilogue)
+            dx = winograd.input_grad(dy, w, (0, 0), covered, m, cache, None, epilogue)
         else:
             unit = Window(w.shape[1:3], (1, 1), (0, 0), (1, 1))
-            dx = direct.input_grad(dy, w, unit, covered, cache, epilogue)
+            dx = direct.input_grad(dy, w, unit, covered, cache, None, epilogue)
         dx = _unfold(dx, window.pad, size, s)
     elif m:
-        dx = winograd.input_grad(dy, w, window.pad, size, m, cache, epilogue)
+        dx = winograd.input_grad(dy, w, window.pad, size, m, cache, bias, epilogue)
     else:
-        dx = direct.input_grad(dy, w, window, size, cache, epilogue)
+        dx = direct.input_grad(dy, w, window, size, cache, bias, epilogue)
     if m or folds or count != groups:
         tile = m if m and not (folds or overlaps) else 1
-        repair(dx, dy, weights, window, groups, count, tile, back=True, epilogue=epilogue)
-    return finished(channels_first(dx), rest)
+        repair(dx, dy, weights, window, groups, count, tile, True, bias, epilogue)
+    return finished(channels_first(dx), rest, late_bias)
 
 
 def weight_grad(x: np.ndarray, dy: np.ndarray, window: Window, groups: int) -> np.ndarray:

@@ -282,12 +282,19 @@ def overlaps(top: Shape, size: Shape, m: int) -> bool:
 
 
 def input_grad(
-    dy: np.ndarray, w: np.ndarray, pad: Shape, size: Shape, m: int, cache: Cache | None, epilogue: Epilogue
+    dy: np.ndarray,
+    w: np.ndarray,
+    pad: Shape,
+    size: Shape,
+    m: int,
+    cache: Cache | None,
+    bias: np.ndarray | None,
+    epilogue: Epilogue,
 ) -> np.ndarray:
     """A convolution of `dy` with the kernel turned round; or, if that takes far more tiles, the sum of
     B [(G w G') * (A dy A')] B' over the tiles of `dy`, for which a task must have whole images.
 
-    Where tiles overlap, there can be no epilogue."""
+    Where tiles overlap, there can be no bias and no epilogue."""
     r, w, dy = w.shape[1], w.swapaxes(-1, -2), contiguous(dy)
     tiling = _Tiling.of(dy.shape[1:3], m, r, len(w))
     tiles = math.prod(tiling.grid)
@@ -298,7 +305,7 @@ def input_grad(
             each = _balanced(len(dy) * tiles, MOST_TILES // tiles * tiles, tiles)
             tiling.convolve((OUTPUT_GRAD, INPUT_GRAD), dy, u, dx, pad, each, ())
             return dx
-    return forward(dy, w, tuple(r - 1 - p for p in pad), size, m, cache, None, epilogue, flip=True)
+    return forward(dy, w, tuple(r - 1 - p for p in pad), size, m, cache, bias, epilogue, flip=True)
 
 
 def sums_in_cache(inputs: int, outputs: int) -> bool:

@@ -21,7 +21,7 @@ from minicaffe.backends.epilogue import Epilogue, Grid, float_type
 from minicaffe.backends.ops import Shape
 
 SCALE, BIAS, ADD, RECTIFY, CLIP, HARD_SWISH = (1 << bit for bit in range(6))
-ADDEND_SCALE, ADDEND_ZERO, LOW, HIGH, INVERSE_SCALE, ZERO = range(6)  # in `numbers`
+ADDEND_SCALE, ADDEND_ZERO, LOW, HIGH, INVERSE_SCALE, ZERO, SWISH = range(7)  # in `numbers`; the last has four
 _NO_GRID = Grid(1, 0)
 
 Finish = tuple[Any, ...]  # offsets, scales, bias, addend, slopes, numbers, steps
@@ -34,9 +34,13 @@ def constant(value: float, count: int, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=4096)
-def _numbers(addend: Grid | None, bounds: Any, grid: Grid | None, dtype: np.dtype[Any]) -> np.ndarray:
+def _numbers(
+    addend: Grid | None, bounds: Any, grid: Grid | None, swish: Any, dtype: np.dtype[Any]
+) -> np.ndarray:
     scale, zero_point = grid or _NO_GRID
-    return np.array([*(addend or _NO_GRID), *(bounds or (0, 0)), np.float32(1 / scale), zero_point], dtype)
+    return np.array(
+        [*(addend or _NO_GRID), *(bounds or (0, 0)), np.float32(1 / scale), zero_point, *(swish or ())], dtype
+    )
 
 
 def result(shape: Shape, source: np.dtype[Any], epilogue: Epilogue) -> np.ndarray:
@@ -73,14 +77,14 @@ def finish_for(
         | ADD * (addend is not None)
         | RECTIFY * (slopes is not none)
         | CLIP * bool(epilogue.bounds)
-        | HARD_SWISH * epilogue.hard_swish
+        | HARD_SWISH * bool(epilogue.hard_swish)
     )
     return (
         *(scaling or (constant(0, 0, np.dtype(np.int32)), none)),
         none if bias is None else contiguous(bias),
         constant(0, 0, out.dtype) if addend is None else head(addend),
         slopes,
-        _numbers(epilogue.addend_grid, epilogue.bounds, grid, dtype),
+        _numbers(epilogue.addend_grid, epilogue.bounds, grid, epilogue.hard_swish, dtype),
         steps,
     )
 
@@ -183,8 +187,9 @@ class Finisher:
             return [emit_rectify(e, x, slopes) for x in xs]
 
         def hard_swish(xs: list[Any]) -> list[Any]:
-            sixth, half, zero, one = (ir.Constant(kind, [n] * lanes) for n in (1 / 6, 0.5, 0.0, 1.0))
-            return [b.fmul(_clip(e, b.fadd(b.fmul(x, sixth), half), zero, one), x) for x in xs]
+            slope, shift, high, factor = map(number, range(SWISH, SWISH + 4))
+            gates = [_clip(e, b.fadd(b.fmul(x, slope), shift), kind(None), high) for x in xs]
+            return [b.fmul(b.fmul(gate, factor), x) for gate, x in zip(gates, xs)]
 
         is_whole = sums[0].type.element == INT32
         slots = [cgutils.alloca_once(b, kind) for _ in sums]

@@ -31,10 +31,12 @@ def _run(function: Any, rows: int, work: int, arrays: tuple[np.ndarray, ...], *s
 
 @kernel
 def _take(queue: int, source: Any, index: Any, out: Any, sizes: Any) -> None:
-    rows, each, count, width = sizes
+    """The same `picks` rows of each matrix that has `count`."""
+    rows, each, picks, count, width = sizes
     for task in claim(queue):
         for i in range(task * each, min(rows, (task + 1) * each)):
-            row, to = at(source, _within(index[i], count) * width), at(out, i * width)
+            row = at(source, (i // picks * count + _within(index[i % picks], count)) * width)
+            to = at(out, i * width)
             for j in range(0, width, LANES):
                 store(to, j, width - j, load(row, j, width - j))
 
@@ -42,8 +44,21 @@ def _take(queue: int, source: Any, index: Any, out: Any, sizes: Any) -> None:
 def take(rows: np.ndarray, index: np.ndarray) -> np.ndarray:
     """For floating-point rows that are not empty."""
     out, width = memory.empty((*index.shape, *rows.shape[1:]), rows.dtype), math.prod(rows.shape[1:])
-    _run(_take, index.size, width, (contiguous(rows), contiguous(index), out), len(rows), width)
+    _run(_take, index.size, width, (contiguous(rows), contiguous(index), out), index.size, len(rows), width)
     return out
+
+
+def take_along(x: np.ndarray, index: np.ndarray, axis: int) -> np.ndarray | None:
+    """`np.take` with a flat index that is clipped, in the memory order of `x`; if it moves whole vectors."""
+    order = memory.order_of(x)
+    x, place = x.transpose(order), order.index(axis % x.ndim)
+    outer, count, inner = x.shape[:place], x.shape[place], x.shape[place + 1 :]
+    if x.dtype.kind != "f" or not x.size or math.prod(inner) < LANES // 2:
+        return None
+    out = memory.empty((*outer, len(index), *inner), x.dtype)
+    arrays, width = (contiguous(x), index.clip(0, count - 1), out), math.prod(inner)
+    _run(_take, math.prod(outer) * len(index), width, arrays, len(index), count, width)
+    return out.transpose(np.argsort(order))
 
 
 @kernel

@@ -23,7 +23,7 @@ LONGEST = 64  # of a program, with its inputs and constants
 TABLES = 7 * BATCH
 ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves a whole number in the low bits
 ROOT_HALF_BITS = 0x3F3504F3
-ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, GREATER, EQUAL, SQRT, SIGN, TRUNC, LOG, EXP, TANH = range(
+ADD, SUBTRACT, MULTIPLY, MAXIMUM, MINIMUM, DIVIDE, GREATER, EQUAL, SQRT, SIGN, TRUNC, LOG, EXP, TANH = range(
     14
 )
 INPUT, CONSTANT, NOTHING = range(14, 17)
@@ -94,10 +94,20 @@ def log(x: Any) -> Any:
     return select(0 > x, math.nan, select(math.inf > x, value, x))  # noqa: SIM300
 
 
+@inlined
+def _maximum(a: Any, b: Any) -> Any:
+    return select(a == a, select(a > b, a, b), a)  # NaN in either comes through
+
+
+@inlined
+def _minimum(a: Any, b: Any) -> Any:
+    return select(a == a, select(b > a, a, b), a)
+
+
 @subroutine
 def _apply(code: int, to: Any, left: Any, right: Any, length: int, room: int) -> None:
     """`to` has that much `room`. Whole vectors are stored sooner than parts, and read back sooner."""
-    whole = length - length % LANES if code <= MULTIPLY else 0
+    whole = length - length % LANES if code <= MINIMUM else 0
     if code == ADD:  # the choice and the count of lanes would take as long as these
         for j in range(0, whole, LANES):
             store(to, j, LANES, load(left, j, LANES) + load(right, j, LANES))
@@ -107,6 +117,12 @@ def _apply(code: int, to: Any, left: Any, right: Any, length: int, room: int) ->
     elif code == MULTIPLY:
         for j in range(0, whole, LANES):
             store(to, j, LANES, load(left, j, LANES) * load(right, j, LANES))
+    elif code == MAXIMUM:
+        for j in range(0, whole, LANES):
+            store(to, j, LANES, _maximum(load(left, j, LANES), load(right, j, LANES)))
+    elif code == MINIMUM:
+        for j in range(0, whole, LANES):
+            store(to, j, LANES, _minimum(load(left, j, LANES), load(right, j, LANES)))
     for j in range(whole, length, LANES):
         a, b = load(left, j, length - j), load(right, j, length - j)
         if code == ADD:
@@ -118,9 +134,9 @@ def _apply(code: int, to: Any, left: Any, right: Any, length: int, room: int) ->
         elif code == DIVIDE:
             value = a / b
         elif code == MAXIMUM:
-            value = select(a == a, select(a > b, a, b), a)  # NaN in either comes through
+            value = _maximum(a, b)
         elif code == MINIMUM:
-            value = select(a == a, select(b > a, a, b), a)
+            value = _minimum(a, b)
         elif code == GREATER:
             value = select(a > b, splat(to, 1), 0)
         elif code == EQUAL:

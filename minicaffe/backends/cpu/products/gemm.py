@@ -115,7 +115,7 @@ class _Work(NamedTuple):
         blocks = itertools.product(
             sides(self.m, most_m, STRIP if self.copies_a else ROWS), sides(self.n, most_n, LANES)
         )
-        return min(blocks, key=lambda block: self._time(*block, workers))
+        return min(blocks, key=lambda block: self._time(block[0], block[1], workers))
 
     def _time(self, height: int, width: int, workers: int) -> float:
         """In multiplications. A thread may start late, which costs less if tasks are short."""
