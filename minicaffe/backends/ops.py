@@ -295,7 +295,10 @@ class Ops(ABC):
 
     @abstractmethod
     def affine(self, x: Array, scale: Array, shift: Array, centre: Array | None = None) -> Array:
-        """scale x + shift. If that is scale (x - `centre`), saying so lets its gradient be simplified."""
+        """scale x + shift. If that is scale (x - `centre`), saying so lets its gradient be simplified.
+
+        For images, `scale` may also have a row for each item.
+        """
 
     @abstractmethod
     def moments(self, x: Array) -> tuple[Array, Array]:

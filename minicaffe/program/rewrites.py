@@ -80,6 +80,23 @@ def scale_as_affine(t: Tracer, formula: Any, *arrays: Any) -> Found:
     return list(t.add_op("affine", x, scale, *(shift or [np.full(scale.shape, -0.0, t.dtype)]), None))
 
 
+def gate_as_affine(t: Tracer, formula: Any, *arrays: Any) -> Found:
+    """So is squeeze-and-excitation's product, which has a scale for each item and channel."""
+    if formula not in (product, product_plus) or t.origin.is_backward:
+        return None
+    x, gate, *addend = arrays
+    if (
+        not all(type(v) is Value and v.dtype == t.dtype and v.size for v in arrays)
+        or x.address
+        or len(x.shape) < 3
+    ):
+        return None
+    if gate.shape != (*x.shape[:2], *[1] * (len(x.shape) - 2)) or any(v.shape != x.shape for v in addend):
+        return None
+    [y] = t.add_op("affine", x, t.reshaped(gate, x.shape[:2]), np.full(x.shape[1], -0.0, t.dtype), None)
+    return list(t.add_op("add", y, *addend)) if addend else [y]
+
+
 def _fold(t: Tracer, y: Any, formula: Any, vectors: list[Any]) -> Found:
     if not (convolution := _sole_source(t, "convolve", y)):
         return None
@@ -224,6 +241,6 @@ TRAINING: dict[str, list[Rewrite]] = {
 }
 # Folding pays only if the convolution's own result is not wanted, and a Scale that learns wants it.
 INFERENCE: dict[str, list[Rewrite]] = TRAINING | {
-    "elementwise": [merge_affine, fold_scale, scale_as_affine],
+    "elementwise": [merge_affine, fold_scale, scale_as_affine, gate_as_affine],
     "affine": [fold_affine],
 }

@@ -265,7 +265,7 @@ def _lrn_grad(dy: Shaped, x: Shaped, size: int, alpha: float, beta: float, k: fl
 
 @rule
 def _affine(x: Shaped, scale: Shaped, shift: Shaped, centre: Shaped = None) -> list[Shape]:
-    _per_channel(x, scale, shift, centre)
+    _per_channel(x, None if len(x.shape) > 2 and scale.shape == x.shape[:2] else scale, shift, centre)
     return [x.shape]
 
 

@@ -217,6 +217,13 @@ def test_taking_along_an_axis(seed):
         assert np.array_equal(take_along(x, index, axis), x.take(index, axis, mode="clip"))
 
 
+@pytest.mark.parametrize("shape", [(3, 24, 30, 30), (2, 40, 21, 21), (5, 130, 7), (1, 16, 1, 1)])
+def test_an_affine_map_with_scales_for_each_item(shape):
+    rng, trailing = np.random.default_rng(0), (..., *[None] * (len(shape) - 2))
+    x, scales, shift = normal(rng, *shape), normal(rng, *shape[:2]), normal(rng, shape[1])
+    assert_close(ops.affine(x, scales, shift), x * scales[trailing].astype(float) + shift[trailing], 1e-6)
+
+
 @seeds
 def test_lrn(seed):
     rng = np.random.default_rng(seed)

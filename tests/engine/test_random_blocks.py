@@ -20,6 +20,7 @@ from minicaffe.program import bands
 from minicaffe.quantization import quantize_net
 
 ACTIVATIONS = ("ReLU", "ReLU", "ReLU", "PReLU", "ReLU6", "HardSwish", None)
+SIXTH = "power_param { scale: 0.16667 }"
 WIDTHS = (3, 8, 16, 21, 32, 50, 64, 130, 160, 580)
 
 
@@ -49,7 +50,7 @@ def random_net(rng):
             int(rng.choice([1, 1, 2])),
             int(rng.choice([1, 3, 3, 5])),
         )
-        kernel, block = (1 if max(width, channels) > 200 else kernel), rng.integers(5)
+        kernel, block = (1 if max(width, channels) > 200 else kernel), rng.integers(8)
         if block == 0:
             x, channels = activate(convolve(x, width, kernel, stride)), width
         elif block == 1:
@@ -61,6 +62,17 @@ def random_net(rng):
         elif block == 3:
             y = convolve(activate(convolve(x, 32, 1, stride)), 32, 3, 1, int(rng.choice([1, 8])))
             x, channels = activate(add("Eltwise", f"{y},{convolve(x, 32, 1, stride)}")), 32
+        elif block == 4:
+            mean = add("Pooling", x, "pooling_param { pool: AVE global_pooling: true }")
+            gate = add("Sigmoid", add("InnerProduct", mean, dense(channels)))
+            x = activate(add("Scale", f"{x},{gate}", "scale_param { axis: 0 }"))
+        elif block == 5:
+            width = min(width, 50)
+            x, channels = activate(add("Deconvolution", x, conv(width, kernel, f"stride: {stride}"))), width
+        elif block == 6:
+            x, channels = convolve(x, width, kernel), width
+            gate = add("ReLU6", add("Power", x, "power_param { shift: 3 }"))
+            x = add("Eltwise", f"{x},{add('Power', gate, SIXTH)}", "eltwise_param { operation: PROD }")
         else:
             method = rng.choice(["MAX", "MAX", "AVE"])
             x = add(

@@ -82,6 +82,17 @@ def test_a_scale_with_nothing_to_fold_into_takes_the_relu(has_bias):
     assert_as_plain(layers)
 
 
+@pytest.mark.parametrize("layer, settings", [("Axpy g,c,c", ""), ("Scale c,g", "scale_param { axis: 0 }")])
+def test_squeeze_and_excitation_ends_in_one_pass(layer, settings):
+    layers = f"""{CONV} p Pooling c > p pooling_param {{ pool: AVE global_pooling: true }}
+        g InnerProduct p > g {dense(4)}
+        y {layer} > y {settings}
+        r ReLU y > y"""
+    ops = [kind for kind in each_pass(make(layers)) if kind not in ("reshape", "numpy")]
+    assert ops[-2:] == ["matmul", "affine"]
+    assert_as_plain(layers)
+
+
 def test_a_relu_before_the_batch_norm_prevents_folding():
     layers = f"{CONV} r ReLU c > c\n n BatchNorm c > c\n s Scale c > c {SCALE}"
     assert each_pass(make(layers)) == ["convolve", "affine"]

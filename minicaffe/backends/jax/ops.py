@@ -22,7 +22,7 @@ def to_float32(x: Array) -> Array:
 
 
 def _by_channel(values: Array, x: Array) -> Array:
-    return values.reshape(-1, *[1] * (x.ndim - 2))
+    return values.reshape(*values.shape, *[1] * (x.ndim - 2))
 
 
 def _other_axes(x: Array) -> Shape:

@@ -21,7 +21,9 @@ STEP = 2 * LANES  # values that share each test of what there is to do
 AHEAD = 2048  # bytes
 RUN = 1024  # the length of a row, where channels do not matter
 
-Terms = tuple[np.ndarray | float, ...]  # each is a number, or has one for each channel
+Terms = tuple[
+    np.ndarray | float, ...
+]  # each is a number, or has one for each channel; a may have rows of them
 
 
 @intrinsic
@@ -29,14 +31,15 @@ def _blend_row(_: Any, arrays: Any, row: Any, terms: Any, leak: Any, finish: Any
     """out = finish(a p' + b q + c), where p' is p, times `leak` wherever (gate_scale q + gate_shift) <= 0.
 
     arrays: (p, q, out)
-    row:    (its length, and where it starts in each)
+    row:    (its length, and where it starts in a and in each of those)
     terms:  (a, b, c, gate_scale, gate_shift, whether to use any, whether to use b and the gate's)
     """
 
     def emit(e: Emitter) -> None:
-        b, arrays, (length, *starts) = e.builder, e.parts(0), e.parts(1)
+        b, arrays, (length, a_start, *starts) = e.builder, e.parts(0), e.parts(1)
         p, q, out = (b.gep(array, [start]) for array, start in zip(arrays, starts))
         a, factor, c, gate_scale, gate_shift, is_affine, has_q = e.parts(2)
+        a = b.gep(a, [a_start])
 
         def step(j: Any, lanes: int, count: Any) -> None:
             def read(array: Any) -> Any:
@@ -72,10 +75,16 @@ def _blend_row(_: Any, arrays: Any, row: Any, terms: Any, leak: Any, finish: Any
 
 @kernel
 def _blend(queue: int, arrays: Any, terms: Any, sizes: Any, leak: float, finish: Any) -> None:
-    count, each, width, p_pitch, q_pitch, out_pitch = sizes
+    count, each, width, rows_per_a, p_pitch, q_pitch, out_pitch = sizes
     for task in claim(queue):
         for i in range(task * each, min((count + width - 1) // width, (task + 1) * each)):
-            row = min(width, count - i * width), i * p_pitch, i * q_pitch, i * out_pitch
+            row = (
+                min(width, count - i * width),
+                i // rows_per_a * width,
+                i * p_pitch,
+                i * q_pitch,
+                i * out_pitch,
+            )
             _blend_row(arrays, row, terms, leak, finish)
 
 
@@ -102,7 +111,8 @@ def repeated(terms: tuple[Any, ...], folds: int) -> list[Any]:
     made = {id(term): term for term in terms}
     for key, term in made.items():
         if isinstance(term, np.ndarray):
-            made[key] = contiguous(term if folds == 1 else np.broadcast_to(term, (folds, len(term)))).ravel()
+            shape = *term.shape[:-1], folds, term.shape[-1]
+            made[key] = contiguous(term if folds == 1 else np.broadcast_to(term[..., None, :], shape)).ravel()
     return [made[id(term)] for term in terms]
 
 
@@ -115,7 +125,7 @@ class _Walk(NamedTuple):
     pitches: tuple[int, ...]
 
 
-def _walk(p: np.ndarray, q: np.ndarray, by_channel: bool, epilogue: Epilogue) -> _Walk:
+def _walk(p: np.ndarray, q: np.ndarray, by_channel: bool, by_item: bool, epilogue: Epilogue) -> _Walk:
     """Only an array that has no one step from pixel to pixel is copied."""
     addend = None if epilogue.addend is None else rows_of(epilogue.addend)
     sources = [_channels_last(x) for x in ((p,) if q is p else (p, q))]
@@ -123,7 +133,8 @@ def _walk(p: np.ndarray, q: np.ndarray, by_channel: bool, epilogue: Epilogue) ->
     arrays = sources[0], sources[-1], finishing.result(sources[0].shape, p.dtype, epilogue)
     width, pitches = p.shape[1], tuple(map(pitch_of, arrays))
     if set(pitches) == {width}:
-        width = width * folds_for(p, width, STEP) if by_channel else RUN
+        folds = math.gcd(folds_for(p, width, STEP), math.prod(p.shape[2:]) * by_item)
+        width = width * folds if by_channel else RUN
         pitches = (width,) * 3
     return _Walk(arrays, addend, width, pitches)
 
@@ -148,6 +159,7 @@ def blend(
     """What `_blend_row` gives, for no terms, or a and c, or all five. An `out` needs all in C order."""
     other, addend, given = p if q is None else q, epilogue.addend, (*terms, bias, epilogue.slope)
     by_channel = any(isinstance(x, np.ndarray) for x in given)
+    by_item = isinstance(given[0], np.ndarray) and given[0].ndim == 2
     in_order = p.ndim < 2 or all(x is None or x.flags.c_contiguous for x in (p, q, addend))
     if is_flat := in_order and not (by_channel or epilogue.into):
         out = finishing.result(p.shape, p.dtype, epilogue) if out is None else out
@@ -158,7 +170,7 @@ def blend(
             (RUN,) * 3,
         )
     else:
-        walk = _walk(p, other, by_channel, epilogue)
+        walk = _walk(p, other, by_channel, by_item, epilogue)
     if p.size:
         *own, bias, slope = repeated(given, walk.width // p.shape[1] if by_channel else 1)
         dtype, rows = float_type(p.dtype), -(-p.size // walk.width)
@@ -168,7 +180,8 @@ def blend(
             threads.rows_to_share(rows, walk.width),
             _finish(walk, epilogue._replace(slope=slope), bias),
         )
-        settings = (*five, bool(terms), q is not None), (p.size, each, walk.width, *walk.pitches), float(leak)
+        sizes = p.size, each, walk.width, rows // len(p) if by_item else rows, *walk.pitches
+        settings = (*five, bool(terms), q is not None), sizes, float(leak)
         threads.run(_blend, -(-rows // each), tuple(map(head, walk.arrays)), *settings, finish)
     return walk.arrays[2] if is_flat else shaped_like(p, walk.arrays[2])
 
