@@ -161,6 +161,16 @@ def test_matmul(seed):
     )
 
 
+@pytest.mark.parametrize("rows", range(1, 17))
+def test_a_few_rows_meet_weights_where_they_lie(rows):
+    rng = np.random.default_rng(rows)
+    x, w = (
+        normal(rng, rows, 1024 + 17000 // rows),
+        rng.standard_normal((37 + rows, 1024 + 17000 // rows), np.float32),
+    )
+    assert_close(ops.matmul(x, w.T), x.astype(np.float64) @ w.T, 1e-5)
+
+
 @seeds
 def test_copy_between_memory_orders(seed):
     rng = np.random.default_rng(seed)

@@ -10,12 +10,13 @@ from minicaffe.backends.cpu.elementwise import finishing
 from minicaffe.backends.cpu.elementwise.blend import finished
 from minicaffe.backends.cpu.products import integers
 from minicaffe.backends.cpu.products.gemm import COPIED_DEPTH, Matrices, Panels, even, multiply, pack
+from minicaffe.backends.cpu.products.row_dots import row_dots
 from minicaffe.backends.cpu.products.words import as_words
 from minicaffe.backends.cpu.runtime import memory, threads
 from minicaffe.backends.cpu.runtime.compiler import kernel, subroutine
 from minicaffe.backends.cpu.runtime.emitter import LANES
 from minicaffe.backends.cpu.runtime.recording import cached
-from minicaffe.backends.cpu.runtime.simd import at, fma, load, splat, store, total
+from minicaffe.backends.cpu.runtime.simd import at, fma, load, splat, store
 from minicaffe.backends.cpu.runtime.strided import contiguous, head
 from minicaffe.backends.cpu.runtime.tasks import claim, workspace
 from minicaffe.backends.epilogue import NOTHING, Epilogue
@@ -23,32 +24,11 @@ from minicaffe.backends.ops import Cache
 
 FEW = LANES // 4  # rows that would leave most of a vector idle
 MANY = 64  # rows that pay for rearranging the large matrix, after which their zeros can be skipped
+LONG = 1024  # terms of a dot product, beside which adding up its lanes costs little
 SMALL = 8192  # values of a matrix that is rearranged sooner than two more kernels begin
 MOST_PACKED = 1 << 20  # values of steady weights that are worth a second copy
 RUN = 1024  # the most of a row that one thread must have to itself; memory is quick only in long runs
 TERMS = 256  # that are added one by one; longer sums are added in parts of this many, or they would drift
-
-
-@kernel
-def _dots(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
-    rows, columns, depth, each = sizes
-    for task in claim(queue):
-        end = min(columns, (task + 1) * each)
-        for j in range(task * each, end, 4):
-            j1, j2, j3 = min(j + 1, end - 1), min(j + 2, end - 1), min(j + 3, end - 1)
-            for i in range(rows):
-                t0 = t1 = t2 = t3 = splat(x, 0)
-                for near in range(0, depth, TERMS * LANES):
-                    s0 = s1 = s2 = s3 = splat(x, 0)
-                    for k in range(near, min(depth, near + TERMS * LANES), LANES):
-                        value = load(x, i * depth + k, depth - k)
-                        s0 = fma(value, load(w, j * depth + k, depth - k), s0)
-                        s1 = fma(value, load(w, j1 * depth + k, depth - k), s1)
-                        s2 = fma(value, load(w, j2 * depth + k, depth - k), s2)
-                        s3 = fma(value, load(w, j3 * depth + k, depth - k), s3)
-                    t0, t1, t2, t3 = t0 + s0, t1 + s1, t2 + s2, t3 + s3
-                out = at(y, i * columns)
-                out[j], out[j1], out[j2], out[j3] = total(t0), total(t1), total(t2), total(t3)
 
 
 @subroutine
@@ -134,12 +114,15 @@ def matmul(
     y = memory.empty((rows, columns), a.dtype)
     if not is_few:
         multiply(Matrices(a), Matrices(b), Matrices(y))
+    elif by_columns and rows <= (2 * FEW if depth >= LONG else FEW):
+        row_dots(a, b.T, y)
     elif rows <= FEW:
-        unit = 4 if by_columns else even(columns, RUN, LANES)
+        unit = even(columns, RUN, LANES)
         each = -(-threads.rows_per_task(columns, depth * rows // 4) // unit) * unit
         arrays = (head(contiguous(a)), head(b), head(y))
-        function, sizes = _dots if by_columns else _combinations, (rows, columns, depth, each)
-        threads.run(function, -(-columns // each), *arrays, sizes, room=rows * each)
+        threads.run(
+            _combinations, -(-columns // each), *arrays, (rows, columns, depth, each), room=rows * each
+        )
     else:  # (b' a')', so that it is the small matrix that gets rearranged
         y = y.reshape(columns, rows)
         multiply(Matrices(b.T), pack(Matrices(a.T), meets_zeros=False), Matrices(y), has_zeros=False)

@@ -248,14 +248,13 @@ def swapped(_: Any, vector: Any) -> Any:
     return emitted(vector, (vector,), lambda e: e.builder.shuffle_vector(e.values[0], e.values[0], order))
 
 
+def emit_total(e: Emitter, value: Any) -> Any:
+    """The sum of the lanes, added pairwise."""
+    while value.type.count > 1:
+        value = e.builder.fadd(*e.halves(value))
+    return e.builder.extract_element(value, INT32(0))
+
+
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
-    """The sum of the lanes, added pairwise."""
-
-    def emit(e: Emitter) -> Any:
-        value = e.values[0]
-        while value.type.count > 1:
-            value = e.builder.fadd(*e.halves(value))
-        return e.builder.extract_element(value, INT32(0))
-
-    return emitted(vector.dtype, (vector,), emit)
+    return emitted(vector.dtype, (vector,), lambda e: emit_total(e, e.values[0]))
