@@ -205,7 +205,11 @@ def _plan(
     panel_step = b[1][b[3]] // b[2].itemsize if packed else 0
     a_runs = (a_rows == [(m, k)] and block_k == k <= 256) or (a_depth == [(k, m)] and block_m >= m)
     # A few rows are done too soon to fetch the next block meanwhile.
-    b_runs = streams and m > 4 * ROWS if packed else b_depth == [(k, n)] and block_n >= n
+    b_runs = (
+        streams and m > (4 * ROWS if a[2].kind == "f" else ROWS)
+        if packed
+        else b_depth == [(k, n)] and block_n >= n
+    )
     choices = map(int, (copies_a, by_rows, skips, a_runs, b_runs))
     sizes = Blocking(m, n, k, batch, block_m, block_n, block_k, part_k, panel_step, *choices)
     axes = encode([a_batch, a_rows, a_depth, b_batch, b_depth, b_columns, c_batch, c_rows])

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minicaffe.backends.cpu.products import sparse
-from minicaffe.backends.cpu.products.tile import ROWS, UNROLL, tiles
+from minicaffe.backends.cpu.products.tile import ROWS, UNROLL, WORD_LINES, tiles
 from minicaffe.backends.cpu.products.words import interleave, pairs_at
 from minicaffe.backends.cpu.runtime.compiler import inlined, kernel, subroutine
 from minicaffe.backends.cpu.runtime.emitter import LANES
@@ -143,8 +143,8 @@ def _dense(partial: Any, left: Any, right: Any, result: Any, finish: Any, coming
     """
     (p, p_rows, height, width, adds), depth, (panels, step) = partial, left[3], right
     (is_last, c, start, c_rows, channel), (a_next, a_size, b_next, b_size, b_step) = result, coming
-    turns, skipped = max(depth // UNROLL, 1) * ((height + ROWS - 1) // ROWS), first // LANES
-    a_each, b_each = min(-(-a_size * LANES // (width * turns)), 32), min(-(-b_size // turns), 32)
+    turns, skipped = max(depth // UNROLL, 1) * max((height + 1) // ROWS, 1), first // LANES
+    a_each, b_each = min(-(-a_size * LANES // (width * turns)), 32), min(-(-b_size // turns), 16 * WORD_LINES)
     tiles(
         (at(p, first), p_rows, height, width - first, adds),
         left,

@@ -17,7 +17,7 @@ from minicaffe.backends.cpu.runtime.tasks import claim
 
 COLUMNS = 4  # rows of w at a time
 HEIGHTS = (1, 2, 4, 6) if LANES == 32 else (1, 2, 3)  # rows of x at a time, as far as there are registers
-FEW = 2  # rows of x, which only wait for memory. The processor's own fetches are then the quickest
+FEW = 4  # rows of x, which only wait for memory. The processor's own fetches are then the quickest
 TERMS = 1024  # at a time, so that these stay in the first-level cache
 MOST_TERMS = 512 * LANES  # at a time for FEW rows; longer sums would drift
 

@@ -20,6 +20,7 @@ WIDEST = 2 * LANES if LANES == 32 else LANES  # of a tile; AVX-512 has the regis
 SHORT = 2  # rows of the tiles that take what is left over
 UNROLL = 4
 AHEAD = 1024  # bytes
+WORD_LINES = 4  # of a coming panel of words, fetched for each UNROLL terms; two tiles then fetch all of it
 RESULT, FINISH = 3, 4  # the arguments of `tiles` and of `sparse.strip` that `Ending` reads
 
 
@@ -105,9 +106,12 @@ class _Column:
 
     def _fetch_coming(self, turn: Any) -> None:
         b, runs = self.e.builder, self.e.parts(5)
-        for start, stride, onward in zip(runs[::3], runs[1::3], runs[2::3]):
+        lines = 1, 1 if self.dtypes[1].kind == "f" else WORD_LINES
+        for start, stride, onward, count in zip(runs[::3], runs[1::3], runs[2::3], lines):
             for n in self.numbers:
-                self.e.prefetch(b.gep(start, [b.add(b.mul(n, onward), b.mul(turn, stride))]))
+                place = b.gep(start, [b.add(b.mul(n, onward), b.mul(turn, stride))])
+                for line in range(count):
+                    self.e.prefetch(b.gep(place, [INT64(16 * line)]))
 
     def _next_places(self, top: Any) -> list[Any]:
         b, following = self.e.builder, self.e.builder.add(top, INT64(ROWS))
@@ -152,8 +156,8 @@ def tiles(_: Any, partial: Any, left: Any, right: Any, result: Any, finish: Any,
     result:  (), to leave the sums in p; or (whether these terms are the last, c, the index of column 0 in it,
              c_rows, that column's channel), and then p has room for whole vectors
     finish:  () or the epilogue
-    coming:  (pointer, stride, step, ...): what to fetch meanwhile. Each panel starts a step further on, and
-             goes on by the stride for every UNROLL terms.
+    coming:  () or two of (pointer, stride, step): what to fetch meanwhile. Each panel starts a step further
+             on, and goes on by the stride for every UNROLL terms.
     """
 
     def emit(e: Emitter) -> None:
