@@ -5,6 +5,7 @@
 It runs itself under each engine's Python, which for Caffe is 3.6.
 """
 
+import contextlib
 import importlib
 import os
 import re
@@ -166,6 +167,7 @@ def regression(caffe, source, count):
         solver.net.blobs["label"].data[...] = labels[:10].ravel()
     else:
         solver.net.set_input_arrays(items, labels)
+        solver.arrays = items, labels  # Caffe keeps only their addresses
     return stepper(solver, count)
 
 
@@ -213,12 +215,11 @@ def main(caffe_python, word=""):
             replies = []
             for worker in workers:
                 time.sleep(0.1)  # lets the other's threads stop spinning
-                if worker.poll() is not None:
-                    return
-                print(file=worker.stdin, flush=True)
+                with contextlib.suppress(BrokenPipeError):
+                    print(file=worker.stdin, flush=True)
                 replies.append(worker.stdout.readline().split("|"))
-            if min(map(len, replies)) < 2:
-                return
+                if len(replies[-1]) < 2:
+                    sys.exit(worker.wait() and f"{worker.args[3]} ended with status {worker.returncode}")
             ours, theirs = (1000 * float(seconds) for _, seconds in replies)
             print(f"| {replies[0][0]} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.2f} |", flush=True)
 
