@@ -23,18 +23,19 @@ MOST_TERMS = 512 * LANES  # at a time for FEW rows; longer sums would drift
 
 
 @intrinsic(prefer_literal=True)
-def _dot_tile(_: Any, height: Any, arrays: Any, sizes: Any, coming: Any) -> Any:
+def _dot_tile(_: Any, height: Any, fetches: Any, arrays: Any, sizes: Any, coming: Any) -> Any:
     """y[i, j] = the dot product of x[i] and w[j], for i below the constant `height` and j below COLUMNS.
 
     arrays: (x, w, y)
     sizes:  (the last i and j that exist, the terms, the step between rows of x and of w, that of y, whether
             to add what y holds)
-    coming: (where to start fetching as many other rows of w, how far to go on for each vector)
+    coming: (where to start fetching as many other rows of w, how far to go on for each vector), which
+            is used only if the constant `fetches` is true
     """
 
     def emit(e: Emitter) -> None:
-        b, (x, w, y), (last_i, last_j, terms, pitch, y_pitch, adds) = e.builder, e.parts(1), e.parts(2)
-        kind, (later, stride) = ir.VectorType(x.type.pointee, LANES // 2), e.parts(3)
+        b, (x, w, y), (last_i, last_j, terms, pitch, y_pitch, adds) = e.builder, e.parts(2), e.parts(3)
+        kind, (later, stride) = ir.VectorType(x.type.pointee, LANES // 2), e.parts(4)
 
         def held_to(count: int, last: Any) -> list[Any]:
             return [b.select(b.icmp_signed("<", INT64(n), last), INT64(n), last) for n in range(count)]
@@ -45,7 +46,7 @@ def _dot_tile(_: Any, height: Any, arrays: Any, sizes: Any, coming: Any) -> Any:
 
         def step(k: Any, count: Any) -> None:
             fetched = b.gep(later, [b.mul(b.udiv(k, INT64(kind.count)), stride)])
-            for j in range(COLUMNS if count is None and len(xs) > FEW else 0):
+            for j in range(COLUMNS if count is None and fetches.literal_value else 0):
                 e.prefetch(b.gep(fetched, [b.mul(INT64(j), pitch)]))
             weights = [e.load_some(b.gep(row, [k]), count, kind.count) for row in ws]
             for row, slots in zip(xs, sums):
@@ -60,11 +61,11 @@ def _dot_tile(_: Any, height: Any, arrays: Any, sizes: Any, coming: Any) -> Any:
         for place, old, total in zip(places, olds, totals):
             b.store(b.select(adds, b.fadd(old, total), total), place)
 
-    return emitted(types.void, (height, arrays, sizes, coming), emit)
+    return emitted(types.void, (height, fetches, arrays, sizes, coming), emit)
 
 
 @functools.cache
-def _dotter(height: int) -> Any:
+def _dotter(height: int, fetches: bool) -> Any:
     def dots(queue: int, x: Any, w: Any, y: Any, sizes: Any) -> None:
         rows, columns, depth, each, most = sizes
         groups = (rows + height - 1) // height
@@ -78,7 +79,7 @@ def _dotter(height: int) -> Any:
                         arrays = at(x, i * depth + near), at(w, j * depth + near), at(y, i * columns + j)
                         later = at(arrays[1], COLUMNS * depth + i // height * (terms // groups))
                         extents = rows - 1 - i, end - 1 - j, terms, depth, columns, near > 0
-                        _dot_tile(height, arrays, extents, (later, stride))
+                        _dot_tile(height, fetches, arrays, extents, (later, stride))
 
     return kernel(dots)
 
@@ -89,4 +90,5 @@ def row_dots(x: np.ndarray, w: np.ndarray, y: np.ndarray) -> None:
     height = min(HEIGHTS, key=lambda n: -(-rows // n) * (n + 1))
     each = -(-threads.rows_to_share(columns, depth * rows // 4) // COLUMNS) * COLUMNS
     sizes = rows, columns, depth, each, TERMS if rows > FEW else MOST_TERMS
-    threads.run(_dotter(height), -(-columns // each), head(contiguous(x)), head(w), head(y), sizes)
+    dots = _dotter(height, rows > FEW)
+    threads.run(dots, -(-columns // each), head(contiguous(x)), head(w), head(y), sizes)
